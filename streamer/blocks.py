@@ -1,0 +1,89 @@
+"""Pure: laying tensors out in blocks, the units in which memory is allocated and handed out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter, lt
+from typing import NamedTuple
+
+import torch
+
+from .devices import Device
+from .index import Entry
+from .selection import Target
+from .sizes import MiB
+from .sources.base import Source
+
+SLAB_BYTES = 16 * MiB
+_SMALL_BYTES = 4 * MiB  # Below this, a tensor on its own would get hardly any huge pages.
+_SOURCE = attrgetter("entry.source")
+_OFFSET = attrgetter("entry.offset")
+_POSITION = attrgetter("entry.offset", "entry.nbytes")
+
+
+class Slot(NamedTuple):
+    """A tensor's storage within its block. Tensors that share a storage have the same `start`."""
+
+    entry: Entry
+    dtype: torch.dtype
+    start: int
+    nbytes: int
+
+
+@dataclass
+class Block:
+    """One large storage, or a slab of small ones."""
+
+    device: Device
+    nbytes: int = 0
+    slots: list[Slot] = field(default_factory=list)
+    into: torch.Tensor | None = None
+
+
+def lay_out(targets: Sequence[Target], *, slabs: bool = True) -> list[Block]:
+    """Blocks in the order in which their bytes are read."""
+    blocks: list[Block] = []
+    block: Block | None = None
+    last: Target | None = None
+    last_offset, in_slab = -1, False
+    for target in _in_file_order(targets):
+        entry, dtype, device, into = target
+        _, stored, _, _, offset, nbytes, _ = entry
+        if offset == last_offset and block and last and _share(last, target):
+            block.slots.append(block.slots[-1]._replace(entry=entry))
+            continue
+        last, last_offset = target, offset
+        if dtype is not stored:
+            nbytes = nbytes // stored.itemsize * dtype.itemsize
+        small = slabs and into is None and nbytes < _SMALL_BYTES
+        start = block.nbytes + -block.nbytes % device.alignment if block else 0
+        fits = small and in_slab and start + nbytes <= SLAB_BYTES
+        if block is None or not fits or block.device is not device:
+            blocks.append(block := Block(device, into=into))
+            start, in_slab = 0, small
+        # Past the named tuple's constructor, which would be a third of this loop's time.
+        block.slots.append(tuple.__new__(Slot, (entry, dtype, start, nbytes)))
+        block.nbytes = start + nbytes
+    return blocks
+
+
+def _in_file_order(targets: Sequence[Target]) -> list[Target]:
+    ordered: list[Target] = []
+    by_source: defaultdict[Source, list[Target]] = defaultdict(list)
+    for source, run in groupby(targets, _SOURCE):
+        by_source[source] += run
+    for group in by_source.values():
+        offsets = list(map(_OFFSET, group))
+        ordered += group if all(map(lt, offsets, offsets[1:])) else sorted(group, key=_POSITION)
+    return ordered
+
+
+def _share(first: Target, second: Target) -> bool:
+    a, b = first.entry, second.entry
+    return (
+        (a.source, a.nbytes, a.dtype, first.dtype) == (b.source, b.nbytes, b.dtype, second.dtype)
+        and first.device is second.device
+        and first.into is None
+        and second.into is None
+    )

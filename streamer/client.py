@@ -1,0 +1,240 @@
+"""The daemon's SDK."""
+
+import base64
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
+from urllib.parse import quote
+
+from .arguments import SourceArgument, parse_source
+from .bridge import run_blocking
+from .config import Config
+from .daemon_api import DaemonApi
+from .errors import DaemonError, OptionError, StreamerWarning, error_for
+from .job import Job, open_job
+from .progress import Progress, listener
+from .share.wire import Grant, request_grant
+from .sources.urls import scheme_of
+from .stats import Stats
+from .status import ModelStatus, status_from_json
+
+if TYPE_CHECKING:
+    import torch
+
+    from .devices import Device
+
+T = TypeVar("T")
+
+
+class LoadFields(TypedDict, total=False):
+    name: str | None
+    device: "str | int | torch.device"
+    dtype: "str | torch.dtype | None"
+    variant: str | None
+    include: Iterable[str] | None
+    exclude: Iterable[str] | None
+    verify: bool
+    key: str | bytes | None
+    read_timeout: float | None
+    retries: int | None
+    pin: bool | None
+    wait: bool
+    progress: Progress
+
+
+class AsyncClient:
+    """`Client` for asyncio."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        socket: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._api = DaemonApi(url, token)
+        self._socket = None if socket is None else os.fspath(socket)
+
+    async def load(self, source: SourceArgument, **fields: Unpack[LoadFields]) -> ModelStatus:
+        progress = fields.pop("progress", None)
+        body = _load_body(source, fields)
+        if not progress:
+            status = status_from_json(await self._call("POST", "/load", body))
+        elif progress is not True and not callable(progress):
+            raise OptionError(f"progress must be True or a function, not {type(progress).__name__}")
+        elif not body.get("wait", True):
+            raise OptionError("progress follows a load to its end, so it cannot go with wait=False")
+        else:
+            begun = status_from_json(await self._call("POST", "/load", body | {"wait": False}))
+            with listener(progress) as report:
+                status = await self._follow(begun, report)
+        if body.get("verify") and not status.verified:
+            warnings.warn(
+                f"{status.source} carries no checksums, so there was nothing to verify",
+                StreamerWarning,
+                stacklevel=1,
+            )
+        return status
+
+    async def attach(
+        self, name: str, *, device: "str | int | torch.device | None" = None, id: str | None = None
+    ) -> "dict[str, torch.Tensor]":
+        from .share import attach
+
+        grant = await self._grant(name, id)
+        with grant.ended_on_failure():
+            to = attach.destination(grant.manifest, device)
+            if attach.lies_on(grant.manifest, to):
+                return await _off_loop(lambda _: attach.map_grant(grant))
+            return await _copy_grant(grant, to)
+
+    async def models(self) -> list[ModelStatus]:
+        return [status_from_json(body) for body in await self._call("GET", "/models")]
+
+    async def status(self, name: str) -> ModelStatus:
+        return status_from_json(await self._call("GET", _model_path(name)))
+
+    async def unload(self, name: str, *, force: bool = False) -> None:
+        await self._call("DELETE", _model_path(name) + ("?force=true" if force else ""))
+
+    async def close(self) -> None:
+        """Attached tensors stay valid. Between calls, a client holds no connection."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _call(self, method: str, path: str, body: object = None) -> Any:
+        return await _off_loop(lambda job: self._api.call(job, method, path, body))
+
+    async def _follow(self, status: ModelStatus, report: Callable[[Stats], object]) -> ModelStatus:
+        async with open_job(Config()) as job:
+            # By id, since a later request may take the name.
+            events = self._api.events(job, f"{_model_path(status.id)}/events")
+            job.defer(events.close)
+            while True:
+                if status.error:
+                    raise error_for(status.error.code, status.error.message)
+                if status.stats:
+                    report(status.stats)
+                if status.state == "ready":
+                    return status
+                latest = status_from_json(await job.run(next, events))
+                status = replace(latest, name=status.name, pinned=status.pinned)
+
+    async def _grant(self, name: str, model_id: str | None) -> Grant:
+        return await _off_loop(lambda job: self._request_grant(job, name, model_id))
+
+    def _request_grant(self, job: Job, name: str, model_id: str | None) -> Grant:
+        path = self._socket or self._advertised_socket(job)
+        return request_grant(job, path, name, model_id, self._api.token)
+
+    def _advertised_socket(self, job: Job) -> str:
+        health = self._api.call(job, "GET", "/healthz")
+        if not isinstance(health, dict) or not isinstance(health.get("socket"), str):
+            raise DaemonError(f"{self._api.name} is not a streamer daemon; check the URL")
+        return str(health["socket"])
+
+
+class Client:
+    """Has a daemon hold models, and attaches to them.
+
+    `url` is `STREAMER_URL` by default, or else `http://127.0.0.1:8470`. `token` is by default in
+    the file that `STREAMER_TOKEN_FILE` names, if any.
+    `socket` is where this process sees the daemon's socket, if not at the path it advertises.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        socket: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._async = AsyncClient(url, token, socket)
+
+    def load(self, source: SourceArgument, **fields: Unpack[LoadFields]) -> ModelStatus:
+        """Make a model resident. The fields are those of `POST /load`, and `progress`."""
+        return run_blocking(self._async.load(source, **fields))
+
+    def attach(
+        self, name: str, *, device: "str | int | torch.device | None" = None, id: str | None = None
+    ) -> "dict[str, torch.Tensor]":
+        """A resident model's tensors, without a copy unless `device` asks for one.
+
+        Waits if it is still loading. With `id`, refuses any other weights under that name.
+        """
+        from .share import attach
+
+        # On this thread, whose CUDA device and stream apply. A loop would add half to the time.
+        with closing(Job(Config())) as job:
+            grant = self._async._request_grant(job, name, id)
+        with grant.ended_on_failure():
+            to = attach.destination(grant.manifest, device)
+            if attach.lies_on(grant.manifest, to):
+                return attach.map_grant(grant)
+            return run_blocking(_copy_grant(grant, to))
+
+    def models(self) -> list[ModelStatus]:
+        return run_blocking(self._async.models())
+
+    def status(self, name: str) -> ModelStatus:
+        """`name` may be an id."""
+        return run_blocking(self._async.status(name))
+
+    def unload(self, name: str, *, force: bool = False) -> None:
+        """Cancel or unload. With clients attached it takes `force`; they keep their tensors."""
+        run_blocking(self._async.unload(name, force=force))
+
+    def close(self) -> None:
+        """Attached tensors stay valid. Between calls, a client holds no connection."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+async def _off_loop(call: Callable[[Job], T]) -> T:
+    async with open_job(Config()) as job:
+        return await job.run(call, job)
+
+
+async def _copy_grant(grant: Grant, device: "Device") -> "dict[str, torch.Tensor]":
+    from .options import parse_options
+    from .pipeline import collect
+    from .share.attach import index_grant
+
+    try:
+        return await collect(lambda job: index_grant(job, grant), parse_options({"device": device}))
+    finally:
+        grant.lease.close()
+
+
+def _model_path(name: str) -> str:
+    return f"/models/{quote(name, safe='', errors='replace')}"
+
+
+def _load_body(source: SourceArgument, fields: LoadFields) -> dict[str, Any]:
+    if unknown := sorted(fields.keys() - LoadFields.__annotations__.keys()):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    # The daemon has a working folder and a home of its own.
+    sources = [
+        name if scheme_of(name) else os.path.join(os.getcwd(), os.path.expanduser(name))
+        for name in parse_source(source)
+    ]
+    body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+    body["source"] = sources[0] if len(sources) == 1 else sources
+    if isinstance(body.get("device"), int):
+        body["device"] = f"cuda:{body['device']}"
+    for name in body.keys() & {"device", "dtype"}:
+        body[name] = str(body[name])
+    for name in body.keys() & {"include", "exclude"}:
+        body[name] = [body[name]] if isinstance(body[name], str) else list(body[name])
+    if isinstance(body.get("key"), bytes):
+        body["key_base64"] = base64.b64encode(body.pop("key")).decode()
+    return body

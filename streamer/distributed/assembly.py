@@ -1,0 +1,166 @@
+"""Copying out of parcels into this rank's tensors, and handing those out as they complete."""
+
+import math
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from ..blocks import lay_out
+from ..devices import Device
+from ..index import Entry
+from ..job import Job
+from ..ledger import allocate_fresh, fresh_bytes
+from ..selection import Target
+from ..sources.base import Source
+from ..transfer import Receive
+from .parcels import Segment, Span, span_before
+from .pieces import Lattice, Scattered, lattice_of, within
+
+# Bits are moved as integers, since not every dtype has a strided copy on every device.
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+class _Pick(NamedTuple):
+    """What one storage takes from a file. The lattice starts at its place in its block."""
+
+    block: int
+    lattice: Lattice
+    stored: torch.dtype
+    final: torch.dtype
+
+
+class Assembly:
+    """Used by one thread, though any may release a block."""
+
+    def __init__(self, job: Job, targets: Sequence[Target], receive: Receive, slabs: bool) -> None:
+        self._job = job
+        self._receive = receive
+        finals, self._originals = _as_loaded(targets)
+        self.blocks = lay_out(finals, slabs=slabs)
+        self._picks: defaultdict[int, list[_Pick]] = defaultdict(list)
+        self._spans: Sequence[Span] = ()
+        self._due: Counter[int] = Counter()
+        self._memory: dict[int, torch.Tensor] = {}
+        self._unconsumed = 0
+        self._room = threading.Condition()
+
+    def expect(self, spans: Sequence[Span], numbers: Mapping[Source, int]) -> None:
+        """Note which storages draw on each of the spans that the parcels will carry."""
+        self._spans = spans
+        for number, block in enumerate(self.blocks):
+            for entry, dtype, start, _ in {s.start: s for s in block.slots if s.nbytes}.values():
+                original = self._originals[entry.offset]
+                lattice = lattice_of(original, dtype.itemsize)._replace(start=start)
+                kinds = (
+                    (entry.dtype, dtype) if dtype != entry.dtype else [_BITS[dtype.itemsize]] * 2
+                )
+                source = numbers[entry.source]
+                first = span_before(spans, source, lattice.offset + 1)
+                for span in range(first, span_before(spans, source, lattice.stop) + 1):
+                    self._picks[span].append(_Pick(number, lattice, *kinds))
+                self._due[number] += lattice.elements
+                self._job.meter.total_bytes += lattice.elements * lattice.itemsize
+            self._job.meter.total_tensors += len(block.slots)
+
+    def unpack(self, parcel: Sequence[Segment], data: torch.Tensor) -> None:
+        """Once this returns, `data` may be overwritten."""
+        pairs: defaultdict[Device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
+        counts: Counter[int] = Counter()
+        nbytes = 0
+        for source, start, stop, position in parcel:
+            span = span_before(self._spans, source, stop)
+            for number, lattice, stored, final in self._picks[span]:
+                for part in within(lattice, start, stop):
+                    sizes, strides, steps = zip(*part.axes or [(1, 0, 0)], strict=True)
+                    into = _strided(self._memory_of(number), part.start, final, sizes, steps)
+                    here = _strided(data, position + part.offset - start, stored, sizes, strides)
+                    pairs[self.blocks[number].device].append((into, here))
+                    counts[number] += part.elements
+                    nbytes += part.elements * part.itemsize
+        while pairs:
+            _copy(*pairs.popitem())
+        self._job.meter.landed.add(nbytes)
+        self._due.subtract(counts)
+        for number in counts:
+            if not self._due[number]:
+                self._hand_out(number)
+
+    def finish(self) -> None:
+        assert not any(self._due.values()), "the parcels did not cover every tensor exactly"
+        for number in range(len(self.blocks)):
+            if number not in self._due:  # Nothing but empty tensors.
+                self._hand_out(number)
+
+    def wait_for_consumer(self, limit: int) -> None:
+        """Wait until it holds less than `limit` bytes that it has not released."""
+        with self._job.waking(partial(self._release, 0)), self._room:
+            while self._unconsumed >= limit:
+                self._job.check()
+                self._room.wait()
+
+    def discard(self) -> None:
+        self._memory.clear()
+
+    def _memory_of(self, number: int) -> torch.Tensor:
+        if number not in self._memory:
+            self._memory[number] = allocate_fresh(number, self.blocks[number])
+        return self._memory[number]
+
+    def _hand_out(self, number: int) -> None:
+        block = self.blocks[number]
+        self._memory_of(number)
+        with self._room:
+            self._unconsumed += fresh_bytes(block)
+        self._receive(block, self._memory.pop(number), partial(self._release, fresh_bytes(block)))
+        self._job.meter.tensors.add(len(block.slots))
+
+    def _release(self, nbytes: int) -> None:
+        with self._room:
+            self._unconsumed -= nbytes
+            self._room.notify_all()
+
+
+def _as_loaded(targets: Sequence[Target]) -> tuple[list[Target], list[Entry]]:
+    """The targets as they will lie in memory. Each one's offset is the number of its original.
+
+    So two share memory only if they take the same elements, which a true offset would not tell.
+    """
+    numbers: dict[object, int] = {}
+    originals: list[Entry] = []
+    finals = []
+    for target in sorted(targets, key=lambda target: target.entry.offset):
+        entry = original = target.entry
+        key: object = (entry.source, entry.offset, entry.nbytes, entry.dtype)
+        if isinstance(entry, Scattered):
+            key = (key, entry.shape, entry.view)
+            entry = Entry(*entry[:5], math.prod(entry.shape) * entry.dtype.itemsize)
+        if key not in numbers:
+            numbers[key] = len(originals)
+            originals.append(original)
+        finals.append(target._replace(entry=entry._replace(offset=numbers[key])))
+    return finals, originals
+
+
+def _strided(
+    memory: torch.Tensor,
+    start: int,
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+    strides: Sequence[int],
+) -> torch.Tensor:
+    """Elements of some bytes, with `start` and `strides` counted in bytes."""
+    itemsize = dtype.itemsize
+    extent = sum((n - 1) * stride for n, stride in zip(sizes, strides, strict=True)) + itemsize
+    flat = memory[start : start + extent].view(dtype)
+    return flat.as_strided(sizes, [stride // itemsize for stride in strides])
+
+
+def _copy(device: Device, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    try:
+        device.copy(pairs)
+    finally:
+        device.drain()

@@ -1,0 +1,159 @@
+"""Loading by way of parcels: for pieces that lie scattered, and for bytes that other ranks read.
+
+A parcel is raw bytes of the files. It is read like any other block, so checksums see the very
+bytes that are delivered, and each rank then copies what it wants out of it.
+"""
+
+import copy
+import queue
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+
+from ..blocks import Block, Slot
+from ..collector import collector_paused
+from ..devices import HOST, Device
+from ..index import Entry
+from ..job import Job
+from ..meter import Counter
+from ..sizes import MiB
+from ..sizing import most_read_ahead
+from ..transfer import Receive, require_room, transfer, watch_cards
+from .assembly import Assembly
+from .parcels import Segment, parcel_bytes
+from .ranks import Ranks
+from .route import Route
+
+
+async def relay(
+    job: Job, route: Route, ranks: Ranks | None, receive: Receive, *, bounded: bool, slabs: bool
+) -> None:
+    """Read this rank's parcels ahead, while passing round and unpacking those before them."""
+    carrier = _Carrier(job, route, ranks)
+    reading = _ParcelJob(job, route.read_ahead)
+    assembly = await job.run(Assembly, job, route.relayed, receive, slabs)
+    try:
+        await job.run(carrier.prepare, assembly, bounded)
+        with job.waking(carrier.wake):
+            await job.together(
+                transfer(
+                    cast(Job, reading),
+                    carrier.blocks,
+                    carrier.arrived,
+                    checks=route.checks,
+                    bounded=True,
+                ),
+                job.run(carrier.run, assembly, bounded),
+            )
+        job.meter.path = reading.meter.path
+    finally:
+        carrier.discard()
+        assembly.discard()
+
+
+_Arrival = tuple[torch.Tensor, Callable[[], None]]
+
+
+class _Carrier:
+    def __init__(self, job: Job, route: Route, ranks: Ranks | None) -> None:
+        self._job = job
+        self._route = route
+        self._ranks = ranks
+        self._rank = ranks.rank if ranks else 0
+        self._device: Device = ranks.device if ranks else HOST
+        # What reading ahead leaves of the budget is for the parcels that come in at once.
+        self._window = job.config.staging_bytes - most_read_ahead(job.config)
+        self._width = min(len(route.hands), self._window // route.parcel_bytes)
+        self._inbox: list[torch.Tensor] = []
+        self._arrivals: queue.SimpleQueue[tuple[int, _Arrival] | None] = queue.SimpleQueue()
+        self._early: dict[int, _Arrival] = {}
+        self.blocks: list[Block] = []
+
+    def prepare(self, assembly: Assembly, bounded: bool) -> None:
+        route = self._route
+        with collector_paused():
+            self.blocks = [self._block(parcel) for parcel in route.hands[self._rank].parcels]
+            assembly.expect(route.spans, {source: n for n, source in enumerate(route.sources)})
+        inbox = self._width if len(route.hands) > 1 and route.spans else 0
+        ahead = min(route.read_ahead, sum(block.nbytes for block in self.blocks))
+        scratch = ahead + inbox * route.parcel_bytes
+        watch_cards(self._job, assembly.blocks)
+        on_host = scratch if self._device.is_host else 0
+        require_room(assembly.blocks, on_host, self._window if bounded else None)
+        for device in {block.device for block in assembly.blocks}:
+            device.follow_caller()  # Memory filled in place may still be in use.
+        self._inbox = [self._device.allocate(route.parcel_bytes) for _ in range(inbox)]
+        self._device.drain()  # The allocator may have recycled memory that is still in use.
+
+    def arrived(self, block: Block, memory: torch.Tensor, release: Callable[[], None]) -> None:
+        self._arrivals.put((id(block), (memory, release)))
+
+    def run(self, assembly: Assembly, bounded: bool) -> None:
+        hands = self._route.hands
+        for turn in range(max(len(hand.parcels) for hand in hands)):
+            due = [rank for rank, hand in enumerate(hands) if turn < len(hand.parcels)]
+            for first in range(0, len(due), self._width):
+                if bounded:
+                    assembly.wait_for_consumer(self._window)
+                self._pass_round(turn, due[first : first + self._width], assembly)
+        assembly.finish()
+
+    def wake(self) -> None:
+        self._arrivals.put(None)
+
+    def discard(self) -> None:
+        self._inbox.clear()
+        self._early.clear()
+        while not self._arrivals.empty():
+            self._arrivals.get()
+
+    def _pass_round(self, turn: int, senders: Sequence[int], assembly: Assembly) -> None:
+        parcels = {rank: self._route.hands[rank].parcels[turn] for rank in senders}
+        data = {
+            rank: buffer[: parcel_bytes(parcels[rank])]
+            for rank, buffer in zip(senders, self._inbox, strict=False)
+        }
+        release = None
+        if self._rank in parcels:
+            data[self._rank], release = self._own(turn)
+        if self._ranks is not None:
+            self._ranks.exchange(data)
+        for rank, parcel in parcels.items():
+            self._job.check()
+            assembly.unpack(parcel, data.pop(rank))
+        if release is not None:
+            release()
+
+    def _own(self, turn: int) -> _Arrival:
+        while id(self.blocks[turn]) not in self._early:
+            arrival = self._arrivals.get()
+            self._job.check()
+            assert arrival is not None
+            self._early[arrival[0]] = arrival[1]
+        return self._early.pop(id(self.blocks[turn]))
+
+    def _block(self, parcel: Sequence[Segment]) -> Block:
+        slots = []
+        for number, start, stop, position in parcel:
+            source, nbytes = self._route.sources[number], stop - start
+            entry = Entry("", torch.uint8, (nbytes,), source, start, nbytes)
+            slots.append(Slot(entry, torch.uint8, position, nbytes))
+        return Block(self._device, parcel_bytes(parcel), slots)
+
+
+class _ParcelJob:
+    """The job as the parcels' transfer sees it: they count as read, but not as tensors loaded."""
+
+    def __init__(self, job: Job, read_ahead: int) -> None:
+        self._job = job
+        # Requests short enough for many to fit in the read-ahead, and a budget shrunk to suit it.
+        request_bytes = min(job.config.chunk_bytes, max(read_ahead // 32, MiB))
+        budget = -(-job.config.staging_bytes * read_ahead // most_read_ahead(job.config))
+        self.config = replace(job.config, chunk_bytes=request_bytes, staging_bytes=budget)
+        self.meter = copy.copy(job.meter)
+        self.meter.landed, self.meter.tensors = Counter(), Counter()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._job, name)

@@ -1,0 +1,154 @@
+"""Carrying out one read, on a worker thread."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .checking import Checker
+from .copier import Copier, Filled
+from .devices.host import host_bytes
+from .gds_reads import GdsReads
+from .job import Job
+from .ledger import Ledger
+from .memory import HUGE_PAGE
+from .plan import NOWHERE, PART_ALIGNMENT, Read, Step
+from .sizes import PAGE, align
+from .sources.base import Reader
+from .sources.local import FileSource
+
+Prefault = Callable[[int, int], None]
+"""Given an address and a length, readies that host memory just before it is read into."""
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    job: Job
+    ledger: Ledger
+    checker: Checker
+    copier: Copier | None
+    prefault: Prefault | None
+    gds: GdsReads | None
+
+    def fetch(self, read: Read) -> None:
+        if self.gds is not None:
+            if (left := self.gds.take(read)) is None:
+                return
+            read = left
+        source = read.source
+        file = source if isinstance(source, FileSource) else None
+        if file and file.direct:
+            for step in read.steps:  # Each finds its own place, since some bypass the reader.
+                # The caller's tensors may overlap one another, or be shared with another process.
+                if not step.staged and self.ledger.fills_callers_memory(step):
+                    self._take(file.buffered_reader(step.offset), step, file)
+                else:
+                    self._take(file.reader(step.offset, step.nbytes), step, file)
+            return
+        with source.reader(read.offset, read.nbytes) as reader:
+            for step in read.steps:
+                self._take(reader, step, file)
+
+    def _take(self, reader: Reader, step: Step, file: FileSource | None) -> None:
+        memory = self.ledger.admit(step)
+        if self.prefault is not None:
+            if file and file.cached and not step.staged:
+                reader = _Prefaulting(reader, self.prefault, _addresses(step, memory))
+            else:
+                for part, address in zip(step.parts, _addresses(step, memory), strict=True):
+                    if address is not None:
+                        self.prefault(address, part.scaled(part.nbytes))
+        if step.staged:
+            self._stage(reader, step, memory, file if file and file.direct else None)
+        else:
+            self._place(reader, step, memory)
+
+    def _place(self, reader: Reader, step: Step, memory: dict[int, torch.Tensor]) -> None:
+        """Read straight into the blocks."""
+        blocks = {number: host_bytes(block) for number, block in memory.items()}
+        views = [
+            np.empty(nbytes, np.uint8).data
+            if block == NOWHERE
+            else blocks[block][start : start + nbytes]
+            for _, nbytes, block, start, _ in step.parts
+        ]
+        with self.job.meter.reading:
+            reader.fill(views)
+        self._account(step, views)
+        self.ledger.landed(step)
+
+    def _stage(
+        self, reader: Reader, step: Step, memory: dict[int, torch.Tensor], cold: FileSource | None
+    ) -> None:
+        """Read into a pool buffer, and queue its copies."""
+        assert self.copier is not None and step.device is not None
+        buffer = self.copier.pool.acquire()
+        with self.job.meter.reading:
+            places = _as_on_disk(step) if cold else None
+            if cold and places and cold.read_pages(buffer.view, step.offset, step.nbytes):
+                views = [buffer.view[place] for place in places]
+            else:
+                places = _packed(step)
+                reader.fill(views := [buffer.view[place] for place in places])
+        self._account(step, views)
+        pairs = []
+        for part, place in zip(step.parts, places, strict=True):
+            if part.block != NOWHERE:
+                staged = buffer.tensor[place]
+                final = memory[part.block][part.start : part.start + part.scaled(part.nbytes)]
+                if part.cast is not None:
+                    staged, final = staged.view(part.cast[0]), final.view(part.cast[1])
+                pairs.append((final, staged))
+        self.copier.submit(Filled(step, buffer, step.device, pairs))
+
+    def _account(self, step: Step, views: list[memoryview]) -> None:
+        self.job.meter.read.add(step.nbytes)
+        if step.shares:
+            self.checker.feed(step, views)
+
+
+@dataclass
+class _Prefaulting(Reader):
+    """Fills one step, readying a page at a time, so that the copy finds it in the CPU's cache."""
+
+    reader: Reader
+    prefault: Prefault
+    addresses: list[int | None]
+
+    def fill(self, buffers: Sequence[memoryview]) -> None:
+        batch, nbytes = [], 0
+        for buffer, address in zip(buffers, self.addresses, strict=True):
+            for start in range(0, len(buffer), HUGE_PAGE):
+                batch.append(piece := buffer[start : start + HUGE_PAGE])
+                nbytes += len(piece)
+                if address is not None:
+                    self.prefault(address + start, len(piece))
+                if nbytes >= HUGE_PAGE:
+                    self.reader.fill(batch)
+                    batch, nbytes = [], 0
+        self.reader.fill(batch)
+
+
+def _addresses(step: Step, memory: dict[int, torch.Tensor]) -> list[int | None]:
+    return [
+        None if part.block == NOWHERE else memory[part.block].data_ptr() + part.start
+        for part in step.parts
+    ]
+
+
+def _packed(step: Step) -> list[slice]:
+    """Where a step's parts go in a buffer, each aligned for any dtype."""
+    places, position = [], 0
+    for part in step.parts:
+        places.append(slice(position, position + part.nbytes))
+        position += align(part.nbytes, PART_ALIGNMENT)
+    return places
+
+
+def _as_on_disk(step: Step) -> list[slice] | None:
+    """Where a direct read leaves them. `None` if that is too misaligned to cast from."""
+    if any(part.cast and part.offset % part.cast[0].itemsize for part in step.parts):
+        return None
+    first = step.offset - step.offset % PAGE
+    return [slice(p.offset - first, p.offset - first + p.nbytes) for p in step.parts]

@@ -1,0 +1,115 @@
+"""From an unpickled checkpoint, however nested, to an index of dotted names."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+
+from ..errors import FormatError, StreamerWarning, quote, quote_all
+from ..index import Entry
+from ..job import Job
+from ..sizes import MiB
+from ..sources.base import Source
+from .limits import MAX_NESTING, MAX_TENSORS, past_limit
+from .torch_pickle import Tensor, TorchVocabulary, is_other_tensor
+from .unpickler import Node
+
+Place = tuple[Source, int]
+"""Where a storage's plain bytes start."""
+
+_LONE_NAME = "tensor"
+_BRANCHES = (Tensor, Node, list, tuple)
+
+
+def flatten(
+    job: Job, source: Source, root: object, vocabulary: TorchVocabulary, pickle_bytes: int
+) -> dict[str, Tensor]:
+    """The tensors in dicts, lists and tuples. Warns of whatever else the pickle called for."""
+    walk = _Walk(job, source, MiB + 16 * pickle_bytes)
+    walk.visit(root, None, 0)
+    foreign = quote_all(list(vocabulary.foreign))
+    lost = vocabulary.tensors - len({id(tensor) for tensor in walk.tensors.values()})
+    if not walk.tensors and (foreign or lost):
+        raise FormatError(
+            f"{source.name} holds no tensors outside pickled objects ({foreign or 'sets'}), and "
+            "those are never built; save a state_dict() instead"
+        )
+    if foreign or lost:
+        causes = [f"refers to {foreign}, which was not imported or built"] if foreign else []
+        causes += [f"has {lost} tensors inside objects, which are left out"] if lost else []
+        warnings.warn(f"{source.name} {', and '.join(causes)}", StreamerWarning, stacklevel=1)
+    return walk.tensors
+
+
+def entries_of(tensors: Mapping[str, Tensor], places: Mapping[str, Place]) -> list[Entry]:
+    return [
+        Entry(name, t.dtype, t.shape, *places[t.storage.key], t.nbytes, t.view)
+        for name, t in tensors.items()
+    ]
+
+
+def bad(source: Source, cause: str) -> FormatError:
+    return FormatError(f"{source.name} is not a valid torch file: {cause}; fetch or save it again")
+
+
+class _Walk:
+    """A pickle can refer to one container many times over, so names come out of a budget."""
+
+    def __init__(self, job: Job, source: Source, budget: int) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._job = job
+        self._source = source
+        self._budget = budget
+        self._spent = 0
+        self._closed: set[int] = set()  # Being walked, or known to hold no tensor.
+
+    def visit(self, value: object, name: str | None, depth: int) -> None:
+        if type(value) is Tensor:
+            self._add(_LONE_NAME if name is None else name, value)
+            return
+        if type(value) is Node and is_other_tensor(value):
+            raise FormatError(
+                f"{self._source.name}: {quote(name or _LONE_NAME)} is not a dense tensor with "
+                f"data (it needs {quote(value.kind)}); save it as plain tensors"
+            )
+        if depth > MAX_NESTING:
+            raise past_limit(self._source, "its pickle's nesting depth", None, MAX_NESTING)
+        self._job.check()
+        self._closed.add(id(value))
+        before = len(self.tensors)
+        for key, child in _children(value):
+            self._spent += 1
+            if type(child) in _BRANCHES and id(child) not in self._closed:
+                path = _text(key) if name is None else f"{name}.{_text(key)}"
+                self._spent += len(path) + 16
+                if self._spent > self._budget:
+                    raise past_limit(self._source, "the length of its names", None, self._budget)
+                self.visit(child, path, depth + 1)
+        if len(self.tensors) > before:
+            self._closed.remove(id(value))
+
+    def _add(self, name: str, tensor: Tensor) -> None:
+        if name in self.tensors:
+            raise FormatError(
+                f"{self._source.name}: two tensors flatten to the name {quote(name)}; "
+                "save them under distinct strings or integers"
+            )
+        if not name.isascii() and name.encode(errors="replace").decode() != name:
+            raise bad(self._source, f"the name {quote(name)} is not valid Unicode")
+        if len(self.tensors) == MAX_TENSORS:
+            raise past_limit(self._source, "its tensor count", None, MAX_TENSORS)
+        self.tensors[name] = tensor
+
+
+def _children(value: object) -> Iterable[tuple[object, object]]:
+    if isinstance(value, Node):
+        return zip(value.pairs[::2], value.pairs[1::2], strict=True)
+    return enumerate(value) if isinstance(value, list | tuple) else ()
+
+
+def _text(key: object, *, outer: bool = True) -> str:
+    if type(key) is str:
+        return key
+    if key is None or type(key) is float or (isinstance(key, int) and key.bit_length() <= 64):
+        return str(key)
+    if type(key) is tuple and outer and len(key) <= 8:
+        return ".".join(_text(part, outer=False) for part in key)
+    return "?"

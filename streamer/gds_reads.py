@@ -1,0 +1,109 @@
+"""Carrying out a load's reads with GPUDirect Storage, for as long as that works."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+
+from .blocks import Block
+from .errors import BudgetError
+from .gds import PAGE, Gds, pages_around
+from .index import Check
+from .job import Job
+from .ledger import Ledger
+from .plan import NOWHERE, Read, Step
+from .sources.base import Source
+from .sources.local import FileSource
+
+
+def why_not_eligible(blocks: Sequence[Block], checks: Sequence[Check]) -> str | None:
+    if checks:
+        return "checksums are computed on the host"
+    for block in blocks:
+        if block.device.is_host:
+            return "tensors are bound for host memory"
+        for slot in block.slots:
+            if slot.nbytes and not isinstance(slot.entry.source, FileSource):
+                return f"{slot.entry.source.name} is not a local file, or has to be decoded"
+            if slot.dtype != slot.entry.dtype:
+                return "the load casts"
+    return None
+
+
+class GdsReads:
+    def __init__(self, job: Job, ledger: Ledger, gds: Gds, handles: dict[Source, int]) -> None:
+        self._job = job
+        self._ledger = ledger
+        self._gds = gds
+        self._handles = handles
+
+    def take(self, read: Read) -> Read | None:
+        """Carry out the read. Returns what is left of it for the pinned path."""
+        assert isinstance(read.source, FileSource)
+        for number, step in enumerate(read.steps):
+            if step.blocks and not (self._gds.working and self._fill(read.source, step)):
+                left = read.offset + read.nbytes - step.offset
+                return Read(read.source, step.offset, left, read.steps[number:])
+            self._ledger.landed(step)
+        return None
+
+    def name_path(self) -> None:
+        if self._handles and self._gds.working:
+            self._job.meter.path = "gds"
+
+    def _fill(self, source: FileSource, step: Step) -> bool:
+        assert step.device is not None
+        memory = self._ledger.admit(step)
+        start, stop = pages_around(step.offset, step.nbytes)
+        finals = [
+            (part, memory[part.block][part.start : part.start + part.nbytes])
+            for part in step.parts
+            if part.block != NOWHERE
+        ]
+        in_place = finals[0][0].nbytes == stop - start
+        try:
+            pages = (
+                finals[0][1] if in_place else _aligned(step.device.allocate(stop - start + PAGE))
+            )
+        except BudgetError:
+            self._gds.give_up(f"{step.device.name} has no room to align reads in")
+            return False
+        step.device.drain()  # cuFile waits for no stream, and queued kernels may use this memory.
+        needed = step.offset + step.nbytes - start
+        with self._job.meter.reading:
+            filled = self._gds.read(self._handles[source], start, pages[: stop - start], needed)
+        source.require_unchanged()
+        if not filled:
+            return False
+        self._job.meter.read.add(step.nbytes)
+        if not in_place:
+            pairs = [(final, pages[p.offset - start :][: p.nbytes]) for p, final in finals]
+            try:
+                step.device.copy(pairs)
+            finally:
+                step.device.drain()
+        return True
+
+
+def start_gds(
+    job: Job, held: ExitStack, blocks: Sequence[Block], checks: Sequence[Check], ledger: Ledger
+) -> GdsReads | None:
+    """`None` if the pinned path is to do it all. `held` is closed when the reads have ended."""
+    if not job.config.gds or not blocks:
+        return None
+    gds = job.shared(Gds, Gds)
+    if reason := why_not_eligible(blocks, checks):
+        gds.give_up(reason)
+        return None
+    handles: dict[Source, int] = {}
+    for source in {slot.entry.source for block in blocks for slot in block.slots if slot.nbytes}:
+        assert isinstance(source, FileSource)
+        handles[source] = held.enter_context(gds.opened(source.fd, source.name, os.O_RDONLY))
+    reads = GdsReads(job, ledger, gds, handles)
+    held.callback(reads.name_path)
+    return reads if gds.working else None
+
+
+def _aligned(memory: torch.Tensor) -> torch.Tensor:
+    return memory[-memory.data_ptr() % PAGE :]

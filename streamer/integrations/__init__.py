@@ -1,0 +1,1 @@
+"""Loading into modules, transformers and vLLM."""

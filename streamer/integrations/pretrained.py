@@ -1,0 +1,176 @@
+"""A ready transformers model from any source."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from .. import pipeline
+from ..arguments import SourceArgument, parse_source
+from ..bridge import run_blocking
+from ..dtypes import CASTABLE
+from ..errors import FormatError, OptionError, StreamerWarning, quote_all
+from ..handout import Batch
+from ..index import Index
+from ..options import LoadArguments, Options, parse_options
+from ..selection import Target, targets_for
+from .recipe import Recipe, read_recipe, refuse_foreign
+from .side_files import model_folder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def from_pretrained(
+    source: SourceArgument, *, model_class: type | None = None, strict: bool = True, **options: Any
+) -> "PreTrainedModel":
+    """Load a transformers model, in evaluation mode. Nothing from the source is executed.
+
+    Args:
+        model_class: a model class or an `Auto` class. By default, the one that the config names.
+        strict: refuse a checkpoint that lacks weights, which transformers would make up at random.
+        options: those of `load`. Any others go to transformers, such as `attn_implementation`.
+    """
+    ours = {
+        name: options.pop(name) for name in list(options) if name in LoadArguments.__annotations__
+    }
+    if ours.get("dtype") == "auto":
+        del ours["dtype"]
+    if ours.get("shard") is not None:
+        raise OptionError("from_pretrained builds whole models; use load_into with shard=")
+    if "device" in ours and options.get("device_map") is not None:
+        raise OptionError("from_pretrained takes device or device_map, not both")
+    refuse_foreign(options)
+    sources, asked = parse_source(source), parse_options(cast(LoadArguments, ours))
+    recipe = read_recipe(model_folder(sources, config=asked.config), model_class, asked, options)
+    arrived: dict[str, _Arrived] = {}
+    file, unused = "", list[str]()
+
+    def choose(index: Index, options: Options) -> list[Target]:
+        nonlocal file, unused
+        file, targets = index.files[0].name, targets_for(index, options)
+        recipe.settle_dtype(target.entry.dtype for target in targets)
+        if recipe.quantised:  # Its quantiser needs real values, and knows which to cast.
+            return [target._replace(dtype=target.entry.dtype) for target in targets]
+        targets, unused = _rehearse(file, recipe, targets, strict=strict)
+        casts = {target.dtype for target in targets} & CASTABLE
+        if index.format == "resident" and options.dtype and casts - {options.dtype}:
+            raise _CastTooEarly
+        return targets
+
+    def keep(batch: Batch, release: Callable[[], None]) -> None:
+        arrived.update((name, _Arrived(tensor, recipe.places)) for name, tensor in batch)
+        release()
+
+    uncast = replace(asked, dtype=None)
+    try:
+        try:
+            # A daemon would narrow a quantised checkpoint's scales.
+            first = uncast if recipe.quantised else asked
+            run_blocking(pipeline.run(sources, first, keep, choose=choose))
+        except _CastTooEarly:
+            run_blocking(pipeline.run(sources, uncast, keep, choose=choose))
+        model, info = recipe.build(arrived)
+    finally:
+        for each in arrived.values():
+            each.tensor = None
+    _require_complete(file, model, info, strict=strict)
+    _warn_of_what_was_left(file, recipe, unused)
+    if not asked.device.is_host:
+        torch.nn.Module.to(model, asked.device.name)  # The buffers that transformers computes.
+    return model
+
+
+class _CastTooEarly(Exception):
+    """The daemon narrowed layers that the model keeps in float32, and so lost their low bits."""
+
+
+class _Wanted:
+    """Stands in for a tensor that has not been read, and learns what transformers wants of it.
+
+    transformers indexes each value of a state dict with `[...]`, as it does a lazy slice of a
+    safetensors file, and then calls `to`.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.dtype: torch.dtype | None = None
+
+    def __getitem__(self, _: object) -> "_Wanted":
+        return self
+
+    def to(self, device: object = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+        self.dtype = dtype or self.target.entry.dtype
+        return torch.empty(self.target.entry.shape, dtype=self.dtype, device="meta")
+
+
+class _Arrived:
+    """Gives its tensor away, so that the inputs of each conversion are freed as it ends."""
+
+    def __init__(self, tensor: torch.Tensor, places: bool) -> None:
+        self.tensor: torch.Tensor | None = tensor
+        self._places = places
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.tensor, name)  # Quantisers look at its dtype and shape first.
+
+    def __getitem__(self, _: object) -> "_Arrived":
+        return self
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+        tensor, self.tensor = self.tensor, None
+        assert tensor is not None, "transformers asked for a tensor twice"
+        if dtype not in (None, tensor.dtype):
+            tensor = tensor.to(dtype)
+        return tensor.to(device) if self._places else tensor
+
+
+def _rehearse(
+    file: str, recipe: Recipe, targets: list[Target], *, strict: bool
+) -> tuple[list[Target], list[str]]:
+    """Have transformers load the index alone: what it wants and as what, and what surprises it."""
+    wanted = {target.entry.name: _Wanted(target) for target in targets}
+    model, info = recipe.rehearse(wanted)
+    _require_complete(file, model, info, strict=strict)
+    chosen = []
+    for each in wanted.values():
+        if each.dtype is None:
+            continue
+        stored = each.target.entry.dtype
+        if each.dtype in CASTABLE and stored not in CASTABLE and stored is not torch.bool:
+            raise FormatError(
+                f"{file} stores {each.target.entry.name!r} as {stored}, but its config.json names "
+                "no quantisation; fetch the config that belongs to these weights"
+            )
+        chosen.append(each.target._replace(dtype=each.dtype if stored in CASTABLE else stored))
+    return chosen, sorted(info["unexpected_keys"])
+
+
+def _warn_of_what_was_left(file: str, recipe: Recipe, unused: list[str]) -> None:
+    """transformers would have named the one and applied the other, but it saw neither."""
+    if unused:
+        warnings.warn(
+            f"{file} has {len(unused)} tensors that {recipe.model_class.__name__} has no place "
+            f"for: {quote_all(unused, 5)}; unless they belong to another task's head, check that "
+            "config.json belongs to these weights",
+            StreamerWarning,
+            stacklevel=3,
+        )
+    if (recipe.folder / "adapter_config.json").exists():
+        warnings.warn(
+            f"the PEFT adapter beside {file} is not applied; model.load_adapter does that",
+            StreamerWarning,
+            stacklevel=3,
+        )
+
+
+def _require_complete(file: str, model: object, info: dict[str, Any], *, strict: bool) -> None:
+    misshapen = [f"{n} is {list(a)}, not {list(b)}" for n, a, b in sorted(info["mismatched_keys"])]
+    faults = {"misshapen": misshapen, "missing": sorted(info["missing_keys"]) if strict else []}
+    if found := [f"{len(each)} {kind}: {quote_all(each)}" for kind, each in faults.items() if each]:
+        fix = "check that config.json belongs to these weights"
+        if not misshapen:
+            fix += ", or pass strict=False to start the missing ones at random"
+        raise FormatError(f"{file} does not fit {type(model).__name__}: {'; '.join(found)}; {fix}")

@@ -1,0 +1,107 @@
+"""A load from end to end: resolve, choose, lay out, transfer, hand out."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from .blocks import Block, lay_out
+from .caller import on_copies
+from .collector import collector_paused
+from .distributed.agreement import agree
+from .distributed.pieces import Scattered
+from .distributed.ranks import joined
+from .distributed.relay import relay
+from .distributed.route import plan_route
+from .handout import Batch, Deliver, receiver
+from .index import Index
+from .job import Job, open_job
+from .mapped import Mapped, deliver_mapped, map_what_fits
+from .options import Options
+from .overlap import overlapping
+from .progress import reporting
+from .resolve import resolve
+from .selection import Target, sharded, targets_for
+from .transfer import transfer
+from .via import resolve_via
+
+Origin = Sequence[str] | Callable[[Job], Awaitable[Index]]
+"""Source strings, or a function that opens something else as an index."""
+Choose = Callable[[Index, Options], Sequence[Target]]
+
+
+async def run(
+    origin: Origin,
+    options: Options,
+    deliver: Deliver,
+    *,
+    streaming: bool = False,
+    choose: Choose = targets_for,
+) -> list[str]:
+    """Deliver every chosen tensor, and return their names in the checkpoint's order.
+
+    `streaming` says that the consumer may drop what it gets, so memory follows its pace.
+    """
+    async with (
+        open_job(options.config) as job,
+        reporting(job, options.progress),
+        joined(job, options.group) as ranks,
+    ):
+        index = await open_index(job, origin, options)
+        targets, mapped, fetched, scattered = await job.run(_sort_out, index, options, choose)
+        if ranks is not None:
+            await job.run(agree, ranks, index, targets, options)
+        if options.transform:
+            tied = await job.run(overlapping, (target.entry for target in targets))
+            options = replace(options, transform=on_copies(options.transform, tied))
+        # Mapped bytes are read only for their checksums, which must pass before any is delivered.
+        checks = [c._replace(always=True) for c in index.checks] if mapped else index.checks
+        receive = receiver(deliver, options.transform)
+        bounded = streaming or options.transform is not None
+        # A transform may keep some inputs and drop others, and one kept would hold its whole slab.
+        slabs = options.transform is None
+        if ranks is not None or scattered:
+            route = await job.run(plan_route, job, index, [*fetched, *scattered], checks, ranks)
+            await relay(job, route, ranks, receive, bounded=bounded, slabs=slabs)
+            fetched, checks = route.direct, ()
+        if fetched or checks:
+            blocks = await job.run(_lay_out, fetched, slabs)
+            await transfer(job, blocks, receive, checks=checks, bounded=bounded)
+        if mapped:
+            await job.run(deliver_mapped, job, mapped, options, deliver)
+        return [target.entry.name for target in targets]
+
+
+async def collect(origin: Origin, options: Options) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+
+    def keep(batch: Batch, release: Callable[[], None]) -> None:
+        tensors.update(batch)
+        release()
+
+    try:
+        return {name: tensors[name] for name in await run(origin, options, keep)}
+    finally:
+        tensors.clear()  # Or a kept error would keep them.
+
+
+async def open_index(job: Job, origin: Origin, options: Options) -> Index:
+    if callable(origin):
+        return await origin(job)
+    return await (resolve_via if options.via else resolve)(job, origin, options)
+
+
+def _sort_out(
+    index: Index, options: Options, choose: Choose
+) -> tuple[Sequence[Target], Mapped, Sequence[Target], Sequence[Target]]:
+    """All the targets, and those to be mapped, fetched whole, and gathered from scattered rows."""
+    targets = choose(sharded(index, options), options)
+    # A scattered piece is copied even where it could be mapped, so that it is contiguous.
+    scattered = [target for target in targets if isinstance(target.entry, Scattered)]
+    whole = [t for t in targets if not isinstance(t.entry, Scattered)] if scattered else targets
+    return targets, *map_what_fits(index, whole, options), scattered
+
+
+def _lay_out(targets: Sequence[Target], slabs: bool) -> list[Block]:
+    with collector_paused():
+        return lay_out(targets, slabs=slabs)

@@ -1,0 +1,226 @@
+"""Pure: turning blocks into large reads, each with its destinations.
+
+A read is one request. It streams through steps, each of which fits one pool buffer. A step's
+parts lie end to end in the file.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+
+from .blocks import Block
+from .devices import Device
+from .index import Check
+from .sizes import KiB, align
+from .sources.base import Source
+
+NOWHERE = -1
+PART_ALIGNMENT = 16  # In a pool buffer, so that a part can be viewed as any dtype.
+_LONGEST_GAP = 4 * KiB  # Framing between two tensors is read rather than spend a request.
+_OFFSET = attrgetter("offset")
+
+
+class Part(NamedTuple):
+    offset: int
+    nbytes: int
+    block: int = NOWHERE
+    start: int = 0
+    """Where it goes in that block."""
+    cast: tuple[torch.dtype, torch.dtype] | None = None
+
+    def scaled(self, nbytes: int) -> int:
+        """The room that `nbytes` of this part take in its block."""
+        if self.cast is None:
+            return nbytes
+        return nbytes // self.cast[0].itemsize * self.cast[1].itemsize
+
+    def split(self, nbytes: int) -> tuple["Part", "Part"]:
+        offset, whole, block, start, cast = self
+        rest = Part(offset + nbytes, whole - nbytes, block, start + self.scaled(nbytes), cast)
+        return Part(offset, nbytes, block, start, cast), rest
+
+
+class Share(NamedTuple):
+    """The bytes of a checksum that one step hashes."""
+
+    check: Check
+    start: int
+    stop: int
+
+
+@dataclass
+class Step:
+    offset: int
+    nbytes: int = 0
+    parts: list[Part] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)
+    device: Device | None = None
+    staged: bool = False
+    """It passes through a pool buffer, rather than going straight to its blocks."""
+    shares: list[Share] = field(default_factory=list)
+
+    @property
+    def wanted_bytes(self) -> int:
+        return sum(part.nbytes for part in self.parts if part.block != NOWHERE)
+
+
+@dataclass
+class Read:
+    source: Source
+    offset: int
+    nbytes: int
+    steps: list[Step]
+
+
+def needs_staging(blocks: Sequence[Block]) -> bool:
+    return any(
+        not block.device.is_host or any(slot.dtype != slot.entry.dtype for slot in block.slots)
+        for block in blocks
+    )
+
+
+def plan_reads(
+    blocks: Sequence[Block], checks: Sequence[Check], read_bytes: int, step_bytes: int
+) -> list[Read]:
+    """Reads in block order. `step_bytes` is a multiple of `PART_ALIGNMENT`."""
+    parts = _parts_by_source(blocks)
+    checks_of: defaultdict[Source, list[Check]] = defaultdict(list)
+    for check in sorted(checks, key=lambda check: check.start):
+        checks_of[check.source].append(check)
+    reads: list[Read] = []
+    for source in dict.fromkeys([*parts, *checks_of]):
+        due = _checks_due(checks_of[source], parts[source])
+        longest_gap = source.size if source.sequential else _LONGEST_GAP
+        steps = _steps(_with_gaps(parts[source], due, longest_gap), blocks, step_bytes)
+        _share_out(due, steps)
+        # A checksum takes its steps in order, so a long read would hold up its successors.
+        longest_read = step_bytes if due else read_bytes
+        reads += _reads(source, steps, source.size if source.sequential else longest_read)
+    return reads
+
+
+def _parts_by_source(blocks: Sequence[Block]) -> defaultdict[Source, list[Part]]:
+    """One part for each run of storages that lie end to end in both the file and the block."""
+    parts: defaultdict[Source, list[Part]] = defaultdict(list)
+    for number, block in enumerate(blocks):
+        run: list[Part] = []
+        offset = nbytes = first = end = 0
+        cast = source = None
+        for entry, dtype, start, size in block.slots:
+            if not size or start < end:  # Empty, or a storage that is placed already.
+                continue
+            wanted = None if dtype is entry.dtype else (entry.dtype, dtype)
+            if not (
+                start == end
+                and entry.offset == offset + nbytes
+                and entry.source is source
+                and wanted == cast
+            ):
+                if nbytes:
+                    run.append(Part(offset, nbytes, number, first, cast))
+                source, offset, nbytes, first, cast = entry.source, entry.offset, 0, start, wanted
+                run = parts[source]
+            nbytes += entry.nbytes
+            end = start + size
+        if nbytes:
+            run.append(Part(offset, nbytes, number, first, cast))
+    return parts
+
+
+def _checks_due(checks: list[Check], parts: list[Part]) -> list[Check]:
+    """Those that cover a wanted byte. Both lists are sorted."""
+    due = []
+    ahead = iter(parts)
+    part = next(ahead, None)
+    for check in checks:
+        while part is not None and part.offset + part.nbytes <= check.start:
+            part = next(ahead, None)
+        touched = part is not None and part.offset < check.stop
+        if check.start < check.stop and (touched or check.always):
+            due.append(check)
+    return due
+
+
+def _with_gaps(parts: list[Part], checks: list[Check], longest_gap: int) -> Iterator[Part]:
+    """Add the bytes that are read only to be hashed, or to keep a read going."""
+    position = None
+    spans = sorted([*parts, *(Part(c.start, c.stop - c.start) for c in checks)], key=_OFFSET)
+    hashed_to = 0
+    for part in spans:
+        if position is not None:
+            stop = min(hashed_to, part.offset)
+            if part.offset - max(stop, position) <= longest_gap:
+                stop = part.offset
+            if stop > position:
+                yield Part(position, stop - position)
+        position = max(position or 0, part.offset)
+        if part.block == NOWHERE:
+            hashed_to = max(hashed_to, part.offset + part.nbytes)
+        else:
+            yield part
+            position = max(position, part.offset + part.nbytes)
+    if position is not None and hashed_to > position:
+        yield Part(position, hashed_to - position)
+
+
+def _steps(parts: Iterator[Part], blocks: Sequence[Block], step_bytes: int) -> list[Step]:
+    steps: list[Step] = []
+    step = Step(NOWHERE)
+    room = 0
+    for whole in parts:
+        device = None if whole.block == NOWHERE else blocks[whole.block].device
+        if whole.offset != step.offset + step.nbytes or (
+            device is not None and step.device not in (None, device)
+        ):
+            room = 0
+        rest: Part | None = whole
+        while rest is not None:
+            if not room:
+                steps.append(step := Step(rest.offset))
+                room = step_bytes
+            part, rest = rest.split(room) if rest.nbytes > room else (rest, None)
+            room -= align(part.nbytes, PART_ALIGNMENT)
+            step.parts.append(part)
+            step.nbytes += part.nbytes
+            if device is not None:
+                step.device = device
+                step.staged |= part.cast is not None or not device.is_host
+                if not step.blocks or step.blocks[-1] != part.block:
+                    step.blocks.append(part.block)
+    return steps
+
+
+def _share_out(checks: list[Check], steps: list[Step]) -> None:
+    """Give each byte of each check to exactly one step, even where steps overlap."""
+    ahead = checks[::-1]
+    running: list[Check] = []
+    hashed_to = 0
+    for step in steps:
+        stop = step.offset + step.nbytes
+        if stop <= hashed_to:
+            continue
+        while ahead and ahead[-1].start < stop:
+            running.append(ahead.pop())
+        step.shares = [Share(c, max(c.start, hashed_to), min(c.stop, stop)) for c in running]
+        running = [check for check in running if check.stop > stop]
+        hashed_to = stop
+
+
+def _reads(source: Source, steps: list[Step], read_bytes: int) -> list[Read]:
+    reads: list[Read] = []
+    for step in steps:
+        last = reads[-1] if reads else None
+        if (
+            last is not None
+            and last.offset + last.nbytes == step.offset
+            and last.nbytes + step.nbytes <= read_bytes
+        ):
+            last.steps.append(step)
+            last.nbytes += step.nbytes
+        else:
+            reads.append(Read(source, step.offset, step.nbytes, [step]))
+    return reads

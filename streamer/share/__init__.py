@@ -1,0 +1,1 @@
+"""Handing a resident model to another process."""

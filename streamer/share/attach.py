@@ -1,0 +1,58 @@
+"""The client's side of residency: from a granted descriptor to tensors."""
+
+import torch
+
+from ..carve import carve
+from ..collector import collector_paused
+from ..devices import HOST, Device, cuda, open_device
+from ..errors import DeviceError
+from ..index import Index
+from ..job import Job
+from .source import GpuResident, HostResident, ResidentSource, resident_index
+from .table import decode_table
+from .wire import Grant, Manifest
+
+
+def destination(manifest: Manifest, asked: str | int | torch.device | None) -> Device:
+    """Call this on the caller's thread, as for `parse_options`."""
+    wanted = manifest.device.partition(":")[0] if asked is None else asked
+    card = cuda.card_with_uuid(manifest.gpu_uuid) if str(wanted) == "cuda" else None
+    # Asked for `cuda`, each rank wants its own card, unless the model lies on one already.
+    if card is not None and (asked is None or manifest.tier == "gpu"):
+        return open_device(card)
+    return open_device(wanted)
+
+
+def lies_on(manifest: Manifest, device: Device) -> bool:
+    if manifest.tier == "host":
+        return device is HOST
+    return device.name == f"cuda:{cuda.card_with_uuid(manifest.gpu_uuid)}"
+
+
+def map_grant(grant: Grant) -> dict[str, torch.Tensor]:
+    try:
+        block = _source(grant).mapping()
+    finally:
+        grant.close_descriptor()
+    with collector_paused():
+        return dict(carve(block, decode_table(grant.table)))
+
+
+async def index_grant(job: Job, grant: Grant) -> Index:
+    """For loading from. The lease ends with the job, unless tensors are mapped."""
+    job.defer(grant.close_descriptor)
+    return await job.run(lambda: resident_index(_source(grant), grant.table))
+
+
+def _source(grant: Grant) -> ResidentSource:
+    manifest = grant.manifest
+    name = f"the resident model {manifest.id}"
+    if manifest.tier == "host":
+        return HostResident(grant.fd, name, grant.lease)
+    card = cuda.card_with_uuid(manifest.gpu_uuid)
+    if card is None:
+        raise DeviceError(
+            f"{name} is on GPU {manifest.gpu_uuid}, which this process cannot see; "
+            "give both the same card, or have the daemon load it with device='cpu'"
+        )
+    return GpuResident(card, grant.fd, manifest.size, name, grant.lease)

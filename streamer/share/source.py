@@ -1,0 +1,66 @@
+"""A resident model as a checkpoint that the pipeline can load."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from .. import memory
+from ..collector import collector_paused
+from ..devices import vmm
+from ..index import Entry, Index
+from ..sources.base import Reader, Source
+from ..sources.local import FileSource
+from .table import decode_table
+
+
+class ResidentSource(Source):
+    """Its descriptor must stay open while it is in use. A mapping keeps `lease` alive."""
+
+    @abstractmethod
+    def mapping(self) -> torch.Tensor:
+        """All its bytes, where they lie. Writing to them changes no one else's."""
+
+
+class HostResident(FileSource, ResidentSource):
+    """Read as a file: pinning its mapping would make a private copy of every page."""
+
+    def __init__(self, fd: int, name: str, lease: object = None) -> None:
+        super().__init__(fd, name)
+        self._lease = lease
+
+    def mapping(self) -> torch.Tensor:
+        return torch.from_numpy(memory.map_private(self.fd, self.size, self._lease))
+
+
+class GpuResident(ResidentSource):
+    def __init__(self, card: int, fd: int, size: int, name: str, lease: object = None) -> None:
+        self.name = name
+        self.size = size
+        self.version = None
+        self._block = vmm.map_descriptor(card, fd, size, writable=False, keep=lease)
+
+    def mapping(self) -> torch.Tensor:
+        return self._block
+
+    def reader(self, offset: int, nbytes: int) -> Reader:
+        return _Download(self._block[offset : offset + nbytes])
+
+
+class _Download(Reader):
+    def __init__(self, rest: torch.Tensor) -> None:
+        self._rest = rest
+
+    def fill(self, buffers: Sequence[memoryview]) -> None:
+        for buffer in filter(None, buffers):
+            torch.frombuffer(buffer, dtype=torch.uint8).copy_(self._rest[: len(buffer)])
+            self._rest = self._rest[len(buffer) :]
+
+
+def resident_index(source: ResidentSource, table: bytes) -> Index:
+    with collector_paused():
+        entries = [
+            Entry(name, dtype, shape, source, start, nbytes, view)
+            for name, dtype, shape, start, nbytes, view in decode_table(table)
+        ]
+    return Index(entries, [source], "resident")

@@ -1,0 +1,34 @@
+"""Byte counts: units, rounding, reading and printing."""
+
+import re
+from decimal import Decimal
+
+from .errors import OptionError, quote
+
+KiB = 1 << 10
+MiB = 1 << 20
+GiB = 1 << 30
+PAGE = 4 * KiB
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?", re.IGNORECASE | re.ASCII)
+
+
+def align(nbytes: int, alignment: int) -> int:
+    return -(-nbytes // alignment) * alignment
+
+
+def parse_size(text: str) -> int:
+    """Read `512MiB`, `8Gi` (powers of 1024) or `8G` (powers of 1000), as Kubernetes does."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None:
+        raise OptionError(f"{quote(text)} is not a size; write it like 512MiB, 8G or 8Gi")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def format_size(nbytes: int) -> str:
+    for unit, name in ((GiB, "GiB"), (MiB, "MiB"), (KiB, "KiB")):
+        if abs(nbytes) >= unit:
+            return f"{nbytes / unit:.1f} {name}"
+    return f"{nbytes} B"

@@ -1,0 +1,87 @@
+"""Pure: how many readers and buffers a load gets, and how large its requests are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from .blocks import Block
+from .config import Config
+from .index import Check
+from .plan import needs_staging
+from .sizes import PAGE, KiB, MiB
+from .sources.base import Source
+from .sources.local import FileSource
+
+_LOCAL_READERS = 16  # Cold disks and NFS need a deep queue.
+_REMOTE_READERS = 32
+_FEWEST_BUFFERS = 16
+_TINY_BYTES = 32 * KiB
+_MOST_REMOTE_READERS = 128  # 100 Gb/s, at what S3 gives one connection.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizing:
+    readers: int
+    most_readers: int
+    read_bytes: int
+    step_bytes: int
+    read_ahead: int
+    pool_bytes: int = 0
+    """Zero if nothing is staged."""
+    buffer_bytes: int = 0
+
+
+def size_for(
+    blocks: Sequence[Block], checks: Sequence[Check], config: Config, cores: int
+) -> Sizing:
+    sources = {block.slots[0].entry.source for block in blocks} | {c.source for c in checks}
+    remote = any(source.remote for source in sources)
+    readers = config.readers or (
+        _REMOTE_READERS if remote else _local_readers(blocks, sources, cores)
+    )
+    most = config.readers or (_MOST_REMOTE_READERS if remote else readers)
+    # A small model is spread over all the readers too.
+    share = sum(block.nbytes for block in blocks) // readers
+    read_bytes = _whole_pages(min(config.chunk_bytes, max(share, 2 * MiB)))
+    unstaged = Sizing(
+        readers=readers,
+        most_readers=most,
+        read_bytes=read_bytes,
+        step_bytes=_whole_pages(min(read_bytes, config.staging_bytes // 4)),
+        read_ahead=most_read_ahead(config),
+    )
+    if not needs_staging(blocks):
+        return unstaged
+    # On the host, the pool and the read-ahead come out of the same memory and the same budget.
+    on_host = all(block.device.is_host for block in blocks)
+    pool_bytes = max(config.staging_bytes // 4, PAGE) if on_host else config.staging_bytes
+    wanted = max(pool_bytes // max(most, _FEWEST_BUFFERS), min(MiB, pool_bytes // 4))
+    buffer_bytes = _whole_pages(min(wanted, config.chunk_bytes))
+    # A direct read rounds both its ends to a page.
+    direct = any(isinstance(source, FileSource) and source.direct for source in sources)
+    # No reader goes without a buffer for good, even while the others wait on it with theirs.
+    buffers = pool_bytes // buffer_bytes
+    return replace(
+        unstaged,
+        readers=min(readers, buffers),
+        most_readers=min(most, buffers),
+        step_bytes=_whole_pages(buffer_bytes - (2 * PAGE if direct else 0)),
+        pool_bytes=pool_bytes,
+        buffer_bytes=buffer_bytes,
+    )
+
+
+def most_read_ahead(config: Config) -> int:
+    return config.staging_bytes // 2
+
+
+def _local_readers(blocks: Sequence[Block], sources: set[Source], cores: int) -> int:
+    if not all(isinstance(source, FileSource) and source.cached for source in sources):
+        return _LOCAL_READERS
+    # Copying from the page cache waits for nothing, so a deep queue only gets in the way.
+    # Making a tiny tensor takes longer than copying it, so the thread that does so needs a core.
+    tiny = sum(b.nbytes for b in blocks) < _TINY_BYTES * sum(len(b.slots) for b in blocks)
+    return min(_LOCAL_READERS, max(1, cores - 1) if tiny else 2 * cores)
+
+
+def _whole_pages(nbytes: int) -> int:
+    return max(PAGE, nbytes - nbytes % PAGE)

@@ -1,0 +1,45 @@
+"""From a source string to the store that it names."""
+
+import os
+from urllib.parse import unquote
+
+from ..errors import OptionError, quote
+from ..job import Job
+from .base import Location
+from .local import LocalLocation
+from .urls import redact, scheme_of
+
+
+def locate(job: Job, source: str) -> Location:
+    scheme = scheme_of(source)
+    if scheme is None:
+        return LocalLocation(job, os.path.expanduser(source))
+    if scheme == "file":
+        return LocalLocation(job, file_url_path(source))
+    if scheme in ("http", "https"):
+        from .http import HttpLocation
+
+        return HttpLocation(job, source)
+    if scheme == "s3":
+        from .s3 import S3Location
+
+        return S3Location(job, source)
+    if scheme in ("gs", "az"):
+        from .cloud import CloudLocation
+
+        return CloudLocation(job, source)
+    if scheme == "hf":
+        from .hub import hub_location
+
+        return hub_location(job, source)
+    raise OptionError(
+        f"{quote(redact(source))} has an unknown scheme; use a path, or file, http, https, s3, "
+        "gs, az or hf"
+    )
+
+
+def file_url_path(url: str) -> str:
+    host, slash, path = url.partition("://")[2].partition("/")
+    if host not in ("", "localhost") or not slash:
+        raise OptionError(f"{quote(url)} is not on this host; write file:///absolute/path")
+    return unquote("/" + path, errors="surrogateescape")

@@ -1,0 +1,139 @@
+"""Filling blocks: asyncio schedules the reads, threads carry them out."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+
+from .blocks import SLAB_BYTES, Block
+from .checking import Checker
+from .collector import collector_paused
+from .copier import Copier
+from .devices import HOST, Device
+from .errors import BudgetError
+from .fetch import Fetcher, Prefault
+from .gds_reads import start_gds
+from .growth import Growth
+from .index import Check
+from .job import Job
+from .ledger import Allocate, Ledger, allocate_fresh, fresh_bytes
+from .meter import Gauge
+from .plan import Read, plan_reads
+from .pool import open_pool
+from .schedule import schedule
+from .sizes import format_size
+from .sizing import Sizing, size_for
+
+Receive = Callable[[Block, torch.Tensor, Callable[[], None]], None]
+"""Given a complete block, its bytes, and a function to call when the consumer is done with it.
+
+It is called on one worker thread, and may block.
+"""
+
+
+async def transfer(
+    job: Job,
+    blocks: Sequence[Block],
+    receive: Receive,
+    *,
+    checks: Sequence[Check] = (),
+    bounded: bool = False,
+    allocate: Allocate | None = None,
+    prefault: Prefault | None = None,
+) -> None:
+    """Fill every block and hand it to `receive`.
+
+    `bounded` keeps reading within a window of the blocks that the consumer has released.
+    `allocate` supplies the blocks' memory, for which the caller has then made sure of room.
+    """
+    sizing, reads = await job.run(_plan, job, blocks, checks)
+    read_ahead = sizing.read_ahead if bounded else None
+    await job.run(require_room, blocks if allocate is None else (), sizing.pool_bytes, read_ahead)
+    ledger = Ledger(job, blocks, reads, allocate or allocate_fresh, read_ahead)
+    checker = Checker(job)
+
+    def hand_out() -> None:
+        for number in ledger.completed():
+            receive(blocks[number], ledger.take(number), partial(ledger.release, number))
+            job.meter.tensors.add(len(blocks[number].slots))
+
+    held = ExitStack()
+    try:
+        held.callback(ledger.discard)
+        held.enter_context(job.waking(ledger.wake))
+        held.enter_context(job.waking(checker.wake))
+        if not bounded:
+            await job.run(ledger.map_host_blocks)
+        copier = await job.run(_start_staging, job, held, blocks, sizing, ledger)
+        gds = await job.run(start_gds, job, held, blocks, checks, ledger)
+        fetcher = Fetcher(job, ledger, checker, copier, prefault, gds)
+
+        async def read_all() -> None:
+            await schedule(job, reads, fetcher.fetch, Growth(sizing.readers, sizing.most_readers))
+            if copier is not None:
+                copier.finish()
+
+        await job.together(
+            read_all(), job.run(hand_out), *([job.run(copier.run)] if copier else [])
+        )
+    finally:
+        await job.run(held.close)
+
+
+def watch_cards(job: Job, blocks: Sequence[Block]) -> None:
+    """Start following the memory of the blocks' GPUs. Call it before any block is allocated."""
+    meter = job.meter
+    cards = {block.device.name: block.device for block in blocks if not block.device.is_host}
+    if cards and meter.gpu is None:
+        meter.gpu = Gauge(lambda: sum(card.used() for card in cards.values()))
+
+
+def require_room(
+    blocks: Sequence[Block], pool_bytes: int = 0, read_ahead: int | None = None
+) -> None:
+    """Refuse up front what would otherwise end in the OOM killer."""
+    sizes: defaultdict[Device, list[int]] = defaultdict(list, {HOST: []})
+    for block in blocks:
+        sizes[block.device].append(fresh_bytes(block))
+    for device, each in sizes.items():
+        needed = sum(each)
+        if read_ahead is not None and each:
+            needed = min(needed, read_ahead + SLAB_BYTES + max(each))
+        needed += pool_bytes if device is HOST else 0
+        if needed and needed > (available := device.available()):
+            name = blocks[0].slots[0].entry.source.name if blocks else "staging"
+            raise BudgetError(
+                f"{name} needs {format_size(needed)} ({needed} bytes) on {device.name}, which has "
+                f"{format_size(available)} available; free memory, or load less with include, "
+                "exclude or a narrower dtype"
+            )
+
+
+def _plan(job: Job, blocks: Sequence[Block], checks: Sequence[Check]) -> tuple[Sizing, list[Read]]:
+    with collector_paused():
+        sizing = size_for(blocks, checks, job.config, len(os.sched_getaffinity(0)))
+        reads = plan_reads(blocks, checks, sizing.read_bytes, sizing.step_bytes)
+    watch_cards(job, blocks)
+    job.meter.total_tensors += sum(len(block.slots) for block in blocks)
+    job.meter.total_bytes += sum(step.wanted_bytes for read in reads for step in read.steps)
+    return sizing, reads
+
+
+def _start_staging(
+    job: Job, held: ExitStack, blocks: Sequence[Block], sizing: Sizing, ledger: Ledger
+) -> Copier | None:
+    if not sizing.pool_bytes:
+        return None
+    cards = [device for device in {block.device for block in blocks} if not device.is_host]
+    for card in cards:
+        card.follow_caller()  # Memory filled in place may still be in use.
+    job.meter.path = "pinned" if cards else "staged"
+    pinner = cards[0] if cards else HOST
+    pool = held.enter_context(open_pool(job, pinner, sizing.pool_bytes, sizing.buffer_bytes))
+    copier = Copier(job, pool, ledger.landed)
+    held.callback(copier.discard)
+    held.enter_context(job.waking(copier.finish))
+    return copier
