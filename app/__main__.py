@@ -1,0 +1,5 @@
+"""`python -m streamer_app`."""
+
+from .cli import main
+
+main()

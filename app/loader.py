@@ -1,0 +1,254 @@
+"""Serving a load request: resolve it, then join the model that it names or fetch that model."""
+
+import asyncio
+import errno
+import itertools
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+
+from streamer.config import Config
+from streamer.errors import (
+    BudgetError,
+    BusyError,
+    ConflictError,
+    IntegrityError,
+    SourceError,
+    StreamerError,
+    error_for,
+    quote,
+)
+from streamer.index import Index
+from streamer.job import Job, open_job
+from streamer.share.resident import Layout, fill_resident
+from streamer.sizes import KiB
+
+from .holdings import Holding, Holdings
+from .logs import event
+from .model import Facts, Label, Loading, Model
+from .peers.taking import Peers
+from .registry import Registry
+from .room import Room
+from .schema import LoadRequest
+from .scratch import LoadGuard
+from .study import study
+
+TRANSFERS = 4
+"""Loads that move bytes at once. Each has a staging pool, which the budgets leave room for."""
+_RESOLUTIONS = 16
+_SPARES = 16
+_PLAN_BYTES = KiB  # For each tensor, while it is planned, read and entered in the table.
+_EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
+
+
+class Loader:
+    def __init__(
+        self,
+        registry: Registry,
+        holdings: Holdings,
+        room: Room,
+        *,
+        config: Config,
+        allow: Sequence[str],
+        peers: Peers,
+        max_loads: int,
+    ) -> None:
+        self._registry = registry
+        self._holdings = holdings
+        self._room = room
+        self._config = config
+        self._allow = allow
+        self._peers = peers
+        self._max_loads = max_loads
+        self._order = itertools.count(1)
+        self._resolving = asyncio.Semaphore(_RESOLUTIONS)
+        self._transferring = asyncio.Semaphore(TRANSFERS)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    async def start(self, request: LoadRequest, order: int | None = None) -> Label:
+        """Returns once the model has an id and room. It loads whatever becomes of the caller."""
+        if self._closed:
+            raise BusyError("the daemon is stopping; try again once it is back")
+        if len(self._tasks) >= self._max_loads:
+            raise BusyError(
+                f"{len(self._tasks)} loads are running or queued; try again, or raise --max-loads"
+            )
+        order = next(self._order) if order is None else order
+        begun: asyncio.Future[Label | StreamerError] = asyncio.get_running_loop().create_future()
+        task = asyncio.create_task(self._serve(request, order, begun))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: _report_if_silent(begun))
+        result = await asyncio.shield(begun)
+        if isinstance(result, StreamerError):
+            raise result
+        return result
+
+    async def close(self) -> None:
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _serve(
+        self, request: LoadRequest, order: int, begun: asyncio.Future[Label | StreamerError]
+    ) -> None:
+        own: Model | None = None
+        holding: Holding | None = None
+        try:
+            try:
+                async with self._job(request) as job:
+                    async with self._resolving:
+                        placement, index, layout, facts = await study(job, request)
+                    model = self._registry.live(facts.id)
+                    if model is None:
+                        model = own = Model(facts=facts, tier=placement.tier, loading=_loading(job))
+                    elif model.loading is not None:
+                        _keep_spare(model.loading, request)
+                    name = request.name or facts.id
+                    label = self._registry.label(model, name, order, request.pin)
+                    if own is not None:
+                        await job.run(
+                            job.guard.check_memory, index.files[0].name, facts.tensors * _PLAN_BYTES
+                        )
+                        holding = Holding(
+                            device=placement.holder, nbytes=facts.bytes, size=layout.size
+                        )
+                        await self._room.admit(job, holding, quote(facts.source, 300), name)
+                    label.polled |= not request.wait
+                    begun.set_result(label)
+                    if holding is None:
+                        return
+                    event("loading", id=facts.id, name=name, source=facts.source)
+                    await self._fill(job, request, index, layout, facts, holding)
+            except SourceError as failure:
+                if own is None or holding is None or not begun.done():
+                    raise
+                await self._fill_from_spares(own, holding, request, failure)
+            assert own is not None
+            self._ready(own, holding)
+        except (Exception, asyncio.CancelledError) as cause:
+            error = _as_streamer_error(cause)
+            _log_failure(request, cause, error)
+            if holding is not None:
+                self._holdings.release(holding)
+            if own is not None:
+                self._registry.failed(own, error)
+            if not begun.done():
+                begun.set_result(error)
+
+    @asynccontextmanager
+    async def _job(self, request: LoadRequest) -> AsyncIterator[Job]:
+        config = self._config
+        retries = config.retries if request.retries is None else request.retries
+        config = replace(config, timeout=request.read_timeout or config.timeout, retries=retries)
+        guard = LoadGuard(self._allow, self._room, self._holdings, request.name or "")
+        try:
+            async with open_job(config, guard) as guard.job:
+                yield guard.job
+        finally:
+            guard.release()
+
+    async def _fill(
+        self,
+        job: Job,
+        request: LoadRequest,
+        index: Index,
+        layout: Layout,
+        facts: Facts,
+        holding: Holding,
+    ) -> None:
+        async with self._transferring:
+            allocate = partial(self._room.allocate, holding)
+            # What was encrypted at rest does not cross the network unasked in the clear.
+            secret = request.secret is not None
+            peers = None if secret else partial(self._peers.take, job, facts, layout)
+            holding.table = await fill_resident(job, layout, index.checks, allocate, peers)
+
+    async def _fill_from_spares(
+        self, model: Model, holding: Holding, failed: LoadRequest, error: SourceError
+    ) -> None:
+        """One request's expired signature or impatience must not fail those that joined it."""
+        loading, tried = model.loading, {_way(failed)}
+        assert loading is not None
+        while loading.spares:
+            way, request = loading.spares.popitem()
+            if way in tried:
+                continue
+            tried.add(way)
+            event("handed_over", logging.WARNING, id=model.id, message=str(error))
+            try:
+                async with self._job(request) as job:
+                    loading.meter = job.meter
+                    async with self._resolving:
+                        _, index, layout, facts = await study(job, request)
+                    if facts.id != model.id:
+                        raise IntegrityError(
+                            f"{quote(facts.source, 300)} changed during the load; load it again"
+                        )
+                    await self._fill(job, request, index, layout, facts, holding)
+                return
+            except SourceError as latest:
+                error = latest
+        raise error
+
+    def _ready(self, model: Model, holding: Holding) -> None:
+        self._registry.ready(model, holding)
+        assert model.stats is not None
+        event(
+            "loaded",
+            id=model.id,
+            tier=model.tier,
+            bytes=model.facts.bytes,
+            seconds=round(model.stats.seconds, 3),
+            retries=model.stats.retries,
+        )
+
+
+def _loading(job: Job) -> Loading:
+    task = asyncio.current_task()
+    assert task is not None
+    return Loading(job.meter, task)
+
+
+def _way(request: LoadRequest) -> object:
+    """What may let one request fetch a model where another for the same id could not."""
+    return *request.sources, request.read_timeout, request.retries
+
+
+def _keep_spare(loading: Loading, request: LoadRequest) -> None:
+    loading.spares[_way(request)] = request
+    if len(loading.spares) > _SPARES:
+        del loading.spares[next(iter(loading.spares))]
+
+
+def _report_if_silent(begun: asyncio.Future[Label | StreamerError]) -> None:
+    """A task that is cancelled before its first step reports nothing."""
+    if not begun.done():
+        begun.set_result(_cancelled())
+
+
+def _cancelled() -> StreamerError:
+    return ConflictError("the load was cancelled")
+
+
+def _log_failure(request: LoadRequest, cause: BaseException, error: StreamerError) -> None:
+    if isinstance(cause, asyncio.CancelledError):
+        event("cancelled", source=request.shown)
+    else:
+        event("failed", logging.WARNING, source=request.shown, code=error.code, message=str(error))
+
+
+def _as_streamer_error(cause: BaseException) -> StreamerError:
+    """A fresh error, so that one kept in the registry keeps no traceback and no index."""
+    if isinstance(cause, StreamerError):
+        return error_for(cause.code, str(cause))
+    if isinstance(cause, asyncio.CancelledError):
+        return _cancelled()
+    if isinstance(cause, OSError) and cause.errno in _EXHAUSTED:
+        return BudgetError(f"the daemon ran out: {cause.strerror}; raise its limits, or load less")
+    logging.getLogger(__name__).error("a load failed unexpectedly", exc_info=cause)
+    return StreamerError(f"unexpected {type(cause).__name__}; see the daemon's log")

@@ -1,0 +1,1 @@
+"""Serving resident models to other nodes, and taking them from other daemons."""

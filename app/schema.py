@@ -1,0 +1,72 @@
+"""The bodies of the HTTP API."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Base64Bytes, BaseModel, ConfigDict, Field, SecretStr
+
+from streamer.sources.urls import redact
+
+Text = Annotated[str, Field(min_length=1, max_length=8192)]
+
+
+def _usable_name(name: str) -> str:
+    parts = name.split("/")
+    if not name.isprintable() or {"", ".", ".."} & set(parts):
+        raise ValueError("must be printable, with no empty, . or .. part between slashes")
+    if len(parts) > 1 and parts[-1] in ("events", "model.safetensors"):
+        raise ValueError("must not end like one of a model's own routes")
+    return name
+
+
+Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_usable_name)]
+
+
+class LoadRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    source: Text | Annotated[list[Text], Field(min_length=1)]
+    name: Name | None = Field(None, description="A label for the model. Its id by default.")
+    device: Text = Field("auto", description="auto, cpu, cuda, cuda:N or GPU-<uuid>")
+    dtype: Text | None = None
+    variant: Text | None = None
+    include: list[Text] | None = None
+    exclude: list[Text] | None = None
+    verify: bool = False
+    key: SecretStr | None = Field(None, strict=False, description="A passphrase.")
+    key_base64: Base64Bytes | None = Field(None, strict=False, repr=False, description="A raw key.")
+    read_timeout: float | None = Field(
+        None, gt=0, le=3600, description="Seconds that one read of the source may stay silent."
+    )
+    retries: int | None = Field(None, ge=0, le=1000, description="Further attempts at a range.")
+    pin: bool | None = Field(None, description="Never evict it. Left out, a name stays as it is.")
+    wait: bool = True
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source] if isinstance(self.source, str) else self.source
+
+    @property
+    def shown(self) -> str | list[str]:
+        source = self.source
+        return redact(source) if isinstance(source, str) else [redact(name) for name in source]
+
+    @property
+    def secret(self) -> str | bytes | None:
+        return self.key_base64 if self.key is None else self.key.get_secret_value()
+
+
+class TierUse(BaseModel):
+    budget: int
+    used: int = Field(description="Resident, loading, or unloaded but still held by clients.")
+
+
+class Memory(BaseModel):
+    host: TierUse
+    gpu: TierUse | None = Field(description="Over the cards that loads have asked for so far.")
+
+
+class Health(BaseModel):
+    status: str
+    version: str
+    protocol: int
+    socket: str

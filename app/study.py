@@ -1,0 +1,51 @@
+"""What a load request comes to, once its headers are read."""
+
+from streamer.index import Index
+from streamer.job import Job
+from streamer.options import Options, parse_options
+from streamer.resolve import resolve
+from streamer.share.resident import Layout, layout_for, model_id
+from streamer.sizes import MiB
+
+from .model import Facts
+from .placement import Placement, place
+from .schema import LoadRequest
+from .scratch import LoadGuard
+
+_KEY_HASH_BYTES = 16 * MiB  # For the id of an encrypted model.
+
+
+async def study(job: Job, request: LoadRequest) -> tuple[Placement, Index, Layout, Facts]:
+    """Learn all that the headers tell. Nothing large is allocated."""
+    placement = await job.run(place, request.device)
+    options = _options(request, placement)
+    index = await resolve(job, request.sources, options)
+    if options.key is not None:
+        await job.run(job.guard.check_memory, index.files[0].name, _KEY_HASH_BYTES)
+    layout = await job.run(layout_for, index, options)
+    facts = Facts(
+        id=await job.run(model_id, index, options, placement.device),
+        source=request.shown,
+        device=placement.device,
+        gpu_uuid=placement.gpu_uuid,
+        bytes=layout.tensor_bytes,
+        tensors=layout.tensors,
+        verified=request.verify and bool(index.checks),
+    )
+    assert isinstance(job.guard, LoadGuard)
+    job.guard.release()
+    return placement, index, layout, facts
+
+
+def _options(request: LoadRequest, placement: Placement) -> Options:
+    return parse_options(
+        {
+            "device": placement.holder,
+            "dtype": request.dtype,
+            "variant": request.variant,
+            "include": request.include,
+            "exclude": request.exclude,
+            "verify": request.verify,
+            "key": request.secret,
+        }
+    )
