@@ -1,0 +1,153 @@
+"""Who meets whom on each row. We get our defaults; peers also get their best known settings."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from .checkpoints import as_tensorizer, as_torch, dense, many, sparse
+from .measure import Contender, Row, installed
+from .rig import Rig
+
+RUNAI = "Run:ai"
+RUNAI_BUFFERED = "Run:ai, buffered reads"
+
+
+def ours(file: Path, label: str = "streamer", source=None, loader="ours", **options) -> Contender:
+    return Contender(label, "ours", loader, source or file, file, options)
+
+
+def peer(file: Path, label: str, loader: str, source=None, **options) -> Contender:
+    return Contender(label, "peer", loader, source or file, file, options, needed=False)
+
+
+def floor(file: Path, label: str, loader: str, **options) -> Contender:
+    return Contender(label, "floor", loader, file, file, options)
+
+
+def tensorizer_peer(file: Path, device: str = "cpu") -> Contender:
+    """Not on Many, whose names its writer cannot fit in its index."""
+    return peer(tensorizer_file(file), "tensorizer", "tensorizer", device=device)
+
+
+def tensorizer_file(file: Path) -> Path:
+    return as_tensorizer(file) if installed("tensorizer") else file
+
+
+def local_peers(file: Path, device: str = "cpu") -> list[Contender]:
+    copying = {"clone": True} if device == "cpu" else {}
+    return [
+        peer(file, RUNAI, "runai", device=device),
+        peer(file, RUNAI_BUFFERED, "runai", device=device, fs_strategy="sync_buffered"),
+        peer(file, "safetensors", "safetensors", device=device, **copying),
+        peer(file, "safetensors, pread", "safetensors", device=device, backend="pread"),
+        peer(file, "fastsafetensors", "fastsafetensors", device=device),
+        peer(as_torch(file), "torch.load", "torch_load", device=device),
+    ]
+
+
+def warm(rig: Rig) -> Row:
+    file = dense(rig.data)
+    contenders = [
+        ours(file),
+        ours(as_torch(file), "streamer, .pt"),
+        ours(tensorizer_file(file), "streamer, .tensors"),
+        floor(file, "preadv floor", "preadv_floor"),
+        tensorizer_peer(file),
+    ]
+    return Row("Dense, page cache warm", contenders + local_peers(file))
+
+
+def cold(rig: Rig) -> Row:
+    file = dense(rig.data)
+    return Row("Dense, cold", [ours(file), tensorizer_peer(file), *local_peers(file)], warm=False)
+
+
+def _remote(rig: Rig, url: str) -> list[Contender]:
+    file = dense(rig.data)
+    other, s3 = tensorizer_file(file), f"s3://models/{file.name}"
+    return [
+        ours(file, source=f"{url}/models/{file.name}"),
+        ours(file, "streamer, as S3", s3, endpoint=url),
+        peer(file, "Run:ai, as S3", "runai", s3, endpoint=url),
+        peer(file, "Run:ai, as S3, 2 clients", "runai", s3, endpoint=url, obj_concurrency=2),
+        peer(other, "tensorizer", "tensorizer", f"{url}/models/{other.name}"),
+    ]
+
+
+def http(rig: Rig) -> Row:
+    file = dense(rig.data)
+    shaped = [
+        ours(file, "streamer, shaped origin", f"{rig.shaped}/{file.name}"),
+        ours(file, "streamer, shaped, 1% stalling", f"{rig.shaped}/stalling/{file.name}"),
+    ]
+    return Row("Dense over loopback HTTP", _remote(rig, rig.nginx.url) + shaped)
+
+
+def https(rig: Rig) -> Row:
+    return Row("Dense over loopback HTTPS", _remote(rig, rig.nginx.tls_url))
+
+
+def many_tensors(rig: Rig) -> Row:
+    file = many(rig.data)
+    contenders = [ours(file), ours(many(rig.data, 4608), "streamer, a tenth as many")]
+    return Row("Many, page cache warm", contenders + local_peers(file))
+
+
+def daemon(rig: Rig) -> Row:
+    file, loading, holding = dense(rig.data), rig.daemon(), rig.daemon()
+    contenders = [
+        ours(file, "POST /load", loader="daemon_load", url=loading),
+        floor(file, "shared-memory floor", "preadv_floor", shared=True),
+        ours(file, "attach", loader="attach", url=holding),
+        ours(file, "attach, touching every page", loader="attach", url=holding, touch=True),
+        peer(file, RUNAI_BUFFERED, "runai", fs_strategy="sync_buffered"),
+    ]
+    return Row("Dense through the daemon", contenders)
+
+
+def mapped(rig: Rig) -> Row:
+    file = dense(rig.data)
+    return Row("Dense, mapped", [ours(file, mmap=True), peer(file, "safetensors", "safetensors")])
+
+
+def mapped_many(rig: Rig) -> Row:
+    file = many(rig.data)
+    return Row("Many, mapped", [ours(file, mmap=True), peer(file, "safetensors", "safetensors")])
+
+
+def staging(rig: Rig) -> Row:
+    contenders = [
+        Contender("idle source and device", "ours", "idle_pipeline", "", None, {"gigabytes": 50}),
+        Contender("Dense, idle device", "ours", "drain", dense(rig.data), None),
+        Contender("ten times Dense, idle device", "ours", "drain", sparse(rig.data, 10), None),
+    ]
+    return Row("The staged pipeline, without a GPU", contenders)
+
+
+def gpu(rig: Rig) -> Row:
+    file, device = dense(rig.data), "cuda:0"
+    contenders = [
+        ours(file, device=device),
+        replace(
+            ours(file, "streamer, gds=True", device=device, config={"gds": True}), needed=False
+        ),
+        ours(file, "attach from host memory", loader="attach", url=rig.daemon(), device=device),
+        floor(file, "pinned copy", "pinned_copy", device=device),
+        peer(file, "InstantTensor", "instanttensor", device=device),
+        peer(file, "InstantTensor, buffered", "instanttensor", device=device, backend="BUFFERED"),
+        tensorizer_peer(file, device),
+    ]
+    return Row("Dense to a GPU, page cache warm", contenders + local_peers(file, device))
+
+
+ROWS = {
+    "warm": warm,
+    "cold": cold,
+    "http": http,
+    "https": https,
+    "many": many_tensors,
+    "daemon": daemon,
+    "mmap": mapped,
+    "mmap-many": mapped_many,
+    "staging": staging,
+    "gpu": gpu,
+}
