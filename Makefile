@@ -1,0 +1,43 @@
+# Every target makes and fills its own virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+# What the project is developed against. Anything from 2.6 works: make test TORCH=torch==2.6.0
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-vllm test-image bench gpu
+
+demo: $(VENV)/.has-transformers
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy streamer app
+
+test-vllm:
+	tests/vllm/run
+
+test-image:
+	docker/check-image '$(TORCH)'
+
+bench: $(VENV)/.has-bench
+	! command -v nvidia-smi >/dev/null || $(BIN)/python -m pip install --quiet instanttensor || true
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs nothing, so that it works offline with the machine's own Python and torch.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+$(VENV)/.has-torch:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	touch $@
+
+$(VENV)/.has-%: pyproject.toml $(VENV)/.has-torch
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

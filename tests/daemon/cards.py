@@ -1,0 +1,60 @@
+"""Stand-ins for GPUs, so that the GPU tier's logic runs without one.
+
+A card's memory is a memfd, and its copies are `LateDevice`'s. No CUDA call is exercised.
+Run as a module, this is the `streamer` command with the cards named in `TEST_CARDS`.
+"""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from streamer import devices, memory
+from streamer.devices import cuda, vmm
+from streamer.errors import DeviceError
+from streamer.sizes import GiB, align
+from tests.rigs.late_device import LateDevice
+
+
+def install(patch, uuids, on_context):
+    """`on_context` is given a card's UUID wherever the real thing would make a context on it."""
+
+    class Card(LateDevice):
+        def __init__(self, index):
+            self.index = index or 0
+            if self.index >= len(uuids):
+                raise DeviceError(f"cannot load to cuda:{index}")
+            super().__init__(f"cuda:{self.index}", capacity=64 * GiB)
+            on_context(uuids[self.index])
+
+    def create(card, nbytes):
+        if uuids[card] == "unshareable":
+            raise DeviceError("cannot share GPU memory: cuMemCreate gave CUDA_ERROR_NOT_SUPPORTED")
+        fd, size = os.memfd_create(f"card-{uuids[card]}"), align(max(nbytes, 1), 2 << 20)
+        os.ftruncate(fd, size)
+        return fd, size
+
+    def map_descriptor(card, fd, size, *, writable, keep=None):
+        assert f"card-{uuids[card]} " in os.readlink(f"/proc/self/fd/{fd}"), "the wrong card"
+        on_context(uuids[card])
+        mapping = memory.map_shared(fd, size) if writable else memory.map_private(fd, size, keep)
+        return torch.from_numpy(mapping)
+
+    patch.setattr(devices, "CudaDevice", Card)
+    patch.setattr(cuda, "CudaDevice", Card)
+    patch.setattr(cuda, "card_count", lambda: len(uuids))
+    patch.setattr(cuda, "card_uuid", uuids.__getitem__)
+    patch.setattr(vmm, "create", create)
+    patch.setattr(vmm, "map_descriptor", map_descriptor)
+
+
+if __name__ == "__main__":
+    from streamer_app.cli import main
+
+    install(
+        pytest.MonkeyPatch(),
+        os.environ["TEST_CARDS"].split(),
+        lambda uuid: sys.stderr.write(f"context on {uuid}\n"),
+    )
+    main()

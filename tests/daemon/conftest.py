@@ -1,0 +1,97 @@
+import gc
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import pytest
+import torch
+
+import streamer
+from tests.rigs.processes import ROOT, start_daemon, wait_until
+from tests.rigs.tensors import random_tensor, write
+
+MiB = 1 << 20
+
+# Holds a lease and a mapping as the SDK does, but starts without importing torch.
+_HOLDER = """
+import mmap, sys, streamer
+from streamer.bridge import run_blocking
+grant = run_blocking(streamer.AsyncClient(sys.argv[1])._grant(sys.argv[2], None))
+mapping = mmap.mmap(grant.fd, 0, mmap.MAP_PRIVATE)
+print("attached", flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts daemons of the test's own, each as `(daemon, client)`."""
+    with ExitStack() as stack:
+
+        def start(*flags, **options):
+            daemon = stack.enter_context(start_daemon(tmp_path, *flags, **options))
+            return daemon, streamer.Client(daemon.url)
+
+        yield start
+
+
+@pytest.fixture
+def sized(tmp_path):
+    """Writes `NAME.safetensors` with exactly so many MiB of weights, as `(path, tensors)`."""
+
+    def sized(name, mebibytes, seed=None):
+        seed = sum(name.encode()) if seed is None else seed
+        tensors = {"w": random_tensor((mebibytes * MiB,), torch.uint8, seed)}
+        return write(tensors, tmp_path / f"{name}.safetensors"), tensors
+
+    return sized
+
+
+@contextmanager
+def holder(daemon, name):
+    """Another process that is attached to a host model. It ends by `kill -9`."""
+    command = [sys.executable, "-c", _HOLDER, daemon.url, name]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, cwd=ROOT
+    ) as process:
+        try:
+            yield process.stdout.readline() == "attached\n"
+        finally:
+            process.kill()
+
+
+def emptied(daemon):
+    """Unload everything, and wait for the memory."""
+    client = streamer.Client(daemon.url)
+    for model_id in {model.id for model in client.models()}:
+        client.unload(model_id, force=True)
+
+    def is_empty():
+        return not any(tier and tier["used"] for tier in daemon.call("GET", "/memory")[1].values())
+
+    if not is_empty():
+        gc.collect()
+        wait_until(is_empty)
+    return client
+
+
+def used(daemon, tier="host"):
+    return daemon.call("GET", "/memory")[1][tier]["used"]
+
+
+def names(client):
+    return sorted(model.name for model in client.models())
+
+
+def footprint(daemon):
+    process = psutil.Process(daemon.process.pid)
+    return process.num_fds(), process.num_threads()
+
+
+def settled_footprint(daemon):
+    """Once the connections of earlier requests have closed."""
+    process = psutil.Process(daemon.process.pid)
+    wait_until(lambda: all(it.status == "LISTEN" for it in process.net_connections("tcp")))
+    return footprint(daemon)

@@ -1,0 +1,167 @@
+"""What each of four ranks does for test_dtensor.py."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import streamer
+from streamer.errors import FormatError, OptionError
+from tests.distributed.launch import play
+from tests.rigs.tensors import assert_identical
+
+TOKENS = torch.arange(12).view(2, 6)
+
+
+class Net(nn.Module):
+    """Sizes that divide unevenly, one too small to go round, a tie and a buffer."""
+
+    def __init__(self, seed, inner=1004):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed = nn.Embedding(301, 510)
+        self.up = nn.Linear(510, inner)
+        self.down = nn.Linear(inner, 510)
+        self.gate = nn.Linear(510, 1)
+        self.head = nn.Linear(510, 301, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("scale", torch.rand(510))
+
+    def forward(self, tokens):
+        hidden = self.down(self.up(self.embed(tokens)).relu()) * self.scale
+        return self.head(hidden) * self.gate(hidden)
+
+
+def split(model, mesh):
+    return parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+
+
+def line():
+    return init_device_mesh("cpu", (4,))
+
+
+def grid():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+
+
+def on_meta(**options):
+    with torch.device("meta"):
+        return Net(0, **options)
+
+
+def require_loaded(model, expected, forward=True):
+    state = model.state_dict()
+    assert any(isinstance(tensor, DTensor) for tensor in state.values())
+    whole = {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in state.items()}
+    assert_identical(whole, expected.state_dict())
+    assert model.head.weight is model.embed.weight
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    if forward:
+        with torch.no_grad():
+            torch.testing.assert_close(model(TOKENS), expected(TOKENS), rtol=1e-3, atol=1e-3)
+
+
+def fsdp_in_place(folder, url):
+    model = fully_shard(Net(0), mesh=line())
+    address = model.up.weight.to_local().data_ptr()
+    streamer.load_into(model, f"{url}/fsdp_in_place.safetensors")
+    assert model.up.weight.to_local().data_ptr() == address
+    require_loaded(model, Net(1))
+
+
+def fsdp_from_meta(folder, url):
+    model = fully_shard(on_meta(), mesh=line())
+    streamer.load_into(model, folder / "1.safetensors", group=dist.group.WORLD)
+    require_loaded(model, Net(1))
+
+
+def fsdp_after_a_forward_pass(folder, url):
+    model = fully_shard(on_meta(), mesh=line())
+    for seed in (1, 2):
+        streamer.load_into(model, folder / f"{seed}.safetensors")
+        require_loaded(model, Net(seed))
+
+
+def fsdp_from_a_daemon(folder, url):
+    """The first load maps the daemon's memory, which the second must replace and not write."""
+    model, client = fully_shard(on_meta(), mesh=line()), streamer.Client(sys.argv[3])
+    for seed in (1, 2):
+        streamer.load_into(model, folder / f"{seed}.safetensors", via=client)
+        require_loaded(model, Net(seed))
+
+
+def tensor_parallel(folder, url):
+    model = split(Net(0), line())
+    streamer.load_into(model, folder / "1.safetensors")
+    require_loaded(model, Net(1))
+
+
+def tensor_parallel_in_a_group(folder, url):
+    model = split(on_meta(), line())
+    source = f"{url}/tensor_parallel_in_a_group.safetensors"
+    streamer.load_into(model, source, group=dist.group.WORLD)
+    require_loaded(model, Net(1))
+
+
+def two_dimensions(folder, url):
+    mesh = grid()
+    model = fully_shard(split(on_meta(), mesh["tensor"]), mesh=mesh["data"])
+    streamer.load_into(model, f"{url}/two_dimensions.safetensors", group=dist.group.WORLD)
+    require_loaded(model, Net(1))
+
+
+def two_dimensions_unevenly(folder, url):
+    """Each rank must end with what torch itself gives it of the same weights."""
+    mesh = grid()
+    model, expected = (
+        fully_shard(split(Net(seed, inner=1006), mesh["tensor"]), mesh=mesh["data"])
+        for seed in (0, 3)
+    )
+    streamer.load_into(model, folder / "uneven.safetensors")
+    local = [{n: p.to_local() for n, p in it.named_parameters()} for it in (model, expected)]
+    assert_identical(*local)
+
+
+def replicated_and_sharded(folder, url):
+    model = fully_shard(Net(0), mesh=grid())
+    streamer.load_into(model, folder / "1.safetensors", group=dist.group.WORLD)
+    require_loaded(model, Net(1))
+
+
+def outside_the_mesh(folder, url):
+    model = split(Net(0), DeviceMesh("cpu", [0, 1]))
+    streamer.load_into(model, folder / "1.safetensors", group=dist.group.WORLD)
+    if dist.get_rank() < 2:
+        require_loaded(model, Net(1))
+
+
+def what_does_not_fit_is_refused(folder, url):
+    with pytest.raises(FormatError, match=r"up.weight is \[1006, 510\], not \[1004, 510\]"):
+        streamer.load_into(split(Net(0), line()), folder / "uneven.safetensors")
+    model = Net(0)
+    model.scale = DTensor.from_local(model.scale, line(), [Partial()])
+    with pytest.raises(OptionError, match="'scale' has the placements"):
+        streamer.load_into(model, folder / "1.safetensors")
+
+
+COUNTED = [fsdp_in_place, tensor_parallel_in_a_group, two_dimensions]
+SCENARIOS = [
+    *COUNTED,
+    fsdp_from_meta,
+    fsdp_after_a_forward_pass,
+    fsdp_from_a_daemon,
+    tensor_parallel,
+    two_dimensions_unevenly,
+    replicated_and_sharded,
+    outside_the_mesh,
+    what_does_not_fit_is_refused,
+]
+
+if __name__ == "__main__":
+    play(SCENARIOS)
