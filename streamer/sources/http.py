@@ -15,10 +15,9 @@ from .ranges import Part, RangeReader
 from .retry import Attempts
 from .transport import Reply
 from .urls import origin_of, redact, unsigned
+from .validators import Validators, too_fresh, validators_of
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)")
-# A digest, or Azure's clock. Others, such as a time in seconds and a size, can fit two files.
-_UNIQUE_ETAG = re.compile(r'"([0-9a-fA-F]{32,}(-[0-9]+)?|0x[0-9A-F]{15})"')
 
 
 class HttpLocation(Location):
@@ -61,15 +60,16 @@ class HttpSource(Source):
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.name = endpoint.name
-        self._etag: str | None = None
-        self._modified: str | None = None
+        self._validators = Validators()
         self._landed: str | None = None
         """The URL that the first request ended at, if the validators mean something only there."""
         self._target = ""
         """What identifies that URL, if a redirect led to it."""
-        Attempts(endpoint.job, self.name).run(self._probe)
+        if not Attempts(endpoint.job, self.name).run(self._probe):
+            endpoint.job.sleep(1)  # Any later write then shows.
+            Attempts(endpoint.job, self.name).run(self._probe)
         self.head = self.read(0, min(self.size, PROBE_BYTES))
-        validator = self._etag or self._modified
+        validator = self._validators.etag or self._validators.modified
         # Many servers derive their validators from a time in seconds; the first bytes back it up.
         facts = f"{endpoint.identity}\n{validator}\n{self.size}\n{self._target}"
         digest = hashlib.sha256(facts.encode(errors="replace") + self.head)
@@ -79,9 +79,7 @@ class HttpSource(Source):
         return RangeReader(self.endpoint.job, self, self._request, offset, offset + nbytes)
 
     def _request(self, start: int, stop: int, watch: Watch) -> Part:
-        headers = {"Range": f"bytes={start}-{stop - 1}"}
-        if self._etag and self._etag.startswith('"'):  # A weak ETag never matches.
-            headers["If-Match"] = self._etag
+        headers = {"Range": f"bytes={start}-{stop - 1}", **self._validators.conditions}
         reply = self._ask_same_file(headers, watch)
         try:
             span = self._span(reply)
@@ -105,27 +103,33 @@ class HttpSource(Source):
             raise replaced(self.name, "it now redirects to another file")
         return reply
 
-    def _probe(self, watch: Watch) -> None:
+    def _probe(self, watch: Watch) -> bool:
+        """Learn the file's size, first bytes and version. False if that version may not hold."""
         # A GET, because presigned URLs refuse HEAD.
         with self.endpoint.ask({"Range": f"bytes=0-{PROBE_BYTES - 1}"}, watch) as reply:
-            if not self.endpoint.immutable:
-                self._etag, self._modified = reply.headers["ETag"], reply.headers["Last-Modified"]
-                if not _UNIQUE_ETAG.fullmatch(self._etag or ""):
-                    self._landed, self._target = reply.url, _target_of(reply)
-            if reply.status == 416:
-                self.size = 0
-                return
-            span = self._span(reply)
-            if span.start:
-                raise TransientError(f"asked for byte 0, got byte {span.start}")
-            self.sequential = reply.status == 200
-            self.head = reply.body(min(PROBE_BYTES, span.stop or PROBE_BYTES))
-            if span.total is not None:
-                self.size = span.total
-            elif self.sequential:
-                self.size = len(self.head) + _count_rest(reply)
-            else:
-                raise SourceError(f"{self.name} is served without its size; fix the server")
+            self._measure(reply)
+            if self.endpoint.immutable:
+                return True
+            self._validators = validators_of(reply.headers)
+            if not self._validators.unique:
+                self._landed, self._target = reply.url, _target_of(reply)
+            return not too_fresh(reply.headers)
+
+    def _measure(self, reply: Reply) -> None:
+        if reply.status == 416:
+            self.size, self.head = 0, b""
+            return
+        span = self._span(reply)
+        if span.start:
+            raise TransientError(f"asked for byte 0, got byte {span.start}")
+        self.sequential = reply.status == 200
+        self.head = reply.body(min(PROBE_BYTES, span.stop or PROBE_BYTES))
+        if span.total is not None:
+            self.size = span.total
+        elif self.sequential:
+            self.size = len(self.head) + _count_rest(reply)
+        else:
+            raise SourceError(f"{self.name} is served without its size; fix the server")
 
     def _span(self, reply: Reply) -> _Span:
         if reply.status == 416:
@@ -149,10 +153,8 @@ class HttpSource(Source):
     def _require_same_version(self, reply: Reply, span: _Span) -> None:
         if span.total not in (None, self.size):
             raise replaced(self.name, f"it had {self.size} bytes and now has {span.total}")
-        header, pinned = ("ETag", self._etag) if self._etag else ("Last-Modified", self._modified)
-        seen = reply.headers[header]
-        if pinned and (seen or "").removeprefix("W/") != pinned.removeprefix("W/"):
-            raise replaced(self.name, f"its {header} was {pinned!r} and is now {seen!r}")
+        if evidence := self._validators.change_in(reply.headers):
+            raise replaced(self.name, evidence)
 
 
 def _target_of(reply: Reply) -> str:

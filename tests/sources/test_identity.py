@@ -1,6 +1,8 @@
 """Two files with the same size, time and first bytes are never taken for each other."""
 
 import itertools
+import time
+from email.message import Message
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -10,6 +12,7 @@ import streamer
 from streamer import Config
 from streamer.errors import IntegrityError
 from streamer.sources.urls import unsigned
+from streamer.sources.validators import too_fresh
 from tests.rigs.tensors import assert_identical, write
 
 RANGES = Config(chunk_bytes=128 << 10, readers=1)
@@ -54,6 +57,44 @@ def test_a_redirect_to_the_twin_is_another_model(redirect, keeper, query, client
         assert_identical(streamer.load(f"{url}?{query.format(name)}", **options), TWINS[name])
     for name in "ABA":
         assert_identical(streamer.load(redirect(after(0, "", f"/{name}")), **options), TWINS[name])
+
+
+@pytest.mark.parametrize("keeper", ["cache", "daemon"])
+def test_twins_written_within_one_second_are_told_apart_on_nginx(nginx, keeper, client, tmp_path):
+    options = (
+        {"via": client} if keeper == "daemon" else {"config": Config(cache_dir=tmp_path / "c")}
+    )
+    file = tmp_path / "model.safetensors"
+    url = f"{nginx.url}/{file.relative_to(nginx.root)}"
+    time.sleep(1.02 - time.time() % 1)  # Leaves the most room for both in one second.
+    for tensors in TWINS.values():
+        write(tensors, file)
+        assert_identical(streamer.load(url, **options), tensors)
+
+
+NOON = "Fri, 01 Jan 2021 12:00:00 GMT"
+
+
+@pytest.mark.parametrize(
+    ("etag", "modified", "date", "fresh"),
+    [
+        (None, NOON, NOON, True),
+        ('"5fef0ec0-120000"', NOON, NOON, True),
+        ('W/"1609502400-77"', NOON, NOON, True),
+        ('"5fef0ec0-120000"', NOON, "Fri, 01 Jan 2021 12:00:01 GMT", False),
+        (f'"{"ab" * 16}"', NOON, NOON, False),
+        (None, NOON, None, False),
+        (None, None, None, False),
+        (None, "soon", "soon", False),
+        (None, "Fri, 01 Jan 99999999999999999999 12:00:00 GMT", NOON, False),
+    ],
+)
+def test_only_a_version_counted_in_seconds_is_waited_for(etag, modified, date, fresh):
+    headers = Message()
+    for name, value in {"ETag": etag, "Last-Modified": modified, "Date": date}.items():
+        if value:
+            headers[name] = value
+    assert too_fresh(headers) is fresh
 
 
 def test_a_load_stays_with_the_first_target(redirect):
