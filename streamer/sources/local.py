@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Sequence
 from functools import partial
@@ -13,11 +14,13 @@ from .direct import DirectFile, is_cached
 
 _IOV_MAX = 1024
 _BAD_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENXIO)
+_HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)
 
 
 class LocalLocation(Location):
     def __init__(self, job: Job, path: str) -> None:
         self._job = job
+        self._given = path
         # Links stay unresolved: in a Hub cache, a shard's siblings are beside the link.
         try:
             self.name = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
@@ -30,7 +33,7 @@ class LocalLocation(Location):
             # Without O_NONBLOCK, opening a FIFO would wait for a writer.
             fd = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)
         except (OSError, ValueError) as error:
-            raise _explain(self.name, error) from None
+            raise self._explain(error) from None
         self._job.defer(partial(os.close, fd))
         self._job.guard.check_opened(self.name, fd)
         mode = os.fstat(fd).st_mode
@@ -46,13 +49,21 @@ class LocalLocation(Location):
             with os.scandir(self.name) as entries:
                 return [entry.name + "/" * entry.is_dir() for entry in entries]
         except (OSError, ValueError) as error:
-            raise _explain(self.name, error) from None
+            raise self._explain(error) from None
 
     def child(self, path: str) -> Location:
         return LocalLocation(self._job, os.path.join(self.name, path))
 
     def parent(self) -> Location:
         return LocalLocation(self._job, os.path.dirname(self.name.rstrip("/")) or "/")
+
+    def _explain(self, error: OSError | ValueError) -> SourceError:
+        if isinstance(error, FileNotFoundError) and _HUB_NAME.fullmatch(self._given):
+            return NotFoundError(
+                f"{self.name} does not exist; check the path, or write hf://{self._given} for a "
+                "model on the Hub"
+            )
+        return _explain(self.name, error)
 
 
 class FileSource(Source):

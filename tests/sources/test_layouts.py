@@ -195,3 +195,12 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path, shard):
 def test_nor_can_a_variant(origin):
     with pytest.raises(OptionError, match="variant"):
         streamer.load(origin.url, variant="/../../x")
+
+
+@pytest.mark.parametrize("call", [streamer.load, streamer.inspect, streamer.model_folder])
+def test_a_bare_hub_name_is_told_its_scheme(call, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(streamer.SourceError, match=r"write hf://org/Model-1\.5B for"):
+        call("org/Model-1.5B")
+    with pytest.raises(streamer.SourceError, match=r"does not exist; check the path$"):
+        call("./org/Model-1.5B")
