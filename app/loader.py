@@ -110,6 +110,7 @@ class Loader:
                         _keep_spare(model.loading, request)
                     name = request.name or facts.id
                     label = self._registry.label(model, name, order, request.pin)
+                    label.warnings = job.warnings
                     if own is not None:
                         await job.run(
                             job.guard.check_memory, index.files[0].name, facts.tensors * _PLAN_BYTES

@@ -77,6 +77,8 @@ class Label:
     settled: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when its model is ready or has failed, or when it is unloaded first."""
     cancelled: bool = False
+    warnings: list[str] = field(default_factory=list)
+    """Those of the latest request for this name. It may grow until the load ends."""
 
     @property
     def error(self) -> StreamerError | None:
@@ -109,6 +111,7 @@ class Label:
             clients=model.clients,
             pinned=self.pinned,
             verified=facts.verified,
+            warnings=tuple(self.warnings),
             stats=model.loading.meter.snapshot() if model.loading else model.stats,
             error=Failure(code=error.code, message=str(error)) if error else None,
         )

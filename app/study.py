@@ -30,7 +30,7 @@ async def study(job: Job, request: LoadRequest) -> tuple[Placement, Index, Layou
         gpu_uuid=placement.gpu_uuid,
         bytes=layout.tensor_bytes,
         tensors=layout.tensors,
-        verified=request.verify and bool(index.checks),
+        verified=request.verify and bool(index.checks) and not index.unchecked,
     )
     assert isinstance(job.guard, LoadGuard)
     job.guard.release()

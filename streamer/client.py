@@ -70,12 +70,8 @@ class AsyncClient:
             begun = status_from_json(await self._call("POST", "/load", body | {"wait": False}))
             with listener(progress) as report:
                 status = await self._follow(begun, report)
-        if body.get("verify") and not status.verified:
-            warnings.warn(
-                f"{status.source} carries no checksums, so there was nothing to verify",
-                StreamerWarning,
-                stacklevel=1,
-            )
+        for message in status.warnings:
+            warnings.warn(message, StreamerWarning, stacklevel=1)
         return status
 
     async def attach(
@@ -124,12 +120,16 @@ class AsyncClient:
                 if status.state == "ready":
                     return status
                 latest = status_from_json(await job.run(next, events))
-                status = replace(latest, name=status.name, pinned=status.pinned)
+                told = tuple(dict.fromkeys(status.warnings + latest.warnings))
+                status = replace(latest, name=status.name, pinned=status.pinned, warnings=told)
 
     async def _grant(self, name: str, model_id: str | None) -> Grant:
         return await _off_loop(lambda job: self._request_grant(job, name, model_id))
 
     def _request_grant(self, job: Job, name: str, model_id: str | None) -> Grant:
+        _require_text("name", name)
+        if model_id is not None:
+            _require_text("id", model_id)
         path = self._socket or self._advertised_socket(job)
         return request_grant(job, path, name, model_id, self._api.token)
 
@@ -215,7 +215,13 @@ async def _copy_grant(grant: Grant, device: "Device") -> "dict[str, torch.Tensor
         grant.lease.close()
 
 
+def _require_text(argument: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise OptionError(f"{argument} must be a string, not {type(value).__name__}")
+
+
 def _model_path(name: str) -> str:
+    _require_text("name", name)
     return f"/models/{quote(name, safe='', errors='replace')}"
 
 
@@ -234,7 +240,12 @@ def _load_body(source: SourceArgument, fields: LoadFields) -> dict[str, Any]:
     for name in body.keys() & {"device", "dtype"}:
         body[name] = str(body[name])
     for name in body.keys() & {"include", "exclude"}:
-        body[name] = [body[name]] if isinstance(body[name], str) else list(body[name])
+        many = isinstance(body[name], Iterable) and not isinstance(body[name], str)
+        body[name] = list(body[name]) if many else [body[name]]
     if isinstance(body.get("key"), bytes):
         body["key_base64"] = base64.b64encode(body.pop("key")).decode()
+    for name, value in body.items():  # The daemon judges whatever JSON can carry.
+        for item in value if isinstance(value, list) else [value]:
+            if not isinstance(item, str | int | float):
+                raise OptionError(f"{name} cannot be, or hold, a {type(item).__name__}")
     return body

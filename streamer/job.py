@@ -5,13 +5,14 @@ import inspect
 import itertools
 import sys
 import threading
+import warnings
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from traceback import walk_tb
 from typing import Any, TypeVar, TypeVarTuple
 
 from .config import Config
-from .errors import DeadlineError
+from .errors import DeadlineError, StreamerWarning
 from .guard import Guard
 from .meter import Meter
 from .workers import Workers
@@ -34,6 +35,7 @@ class Job:
         self.config = config
         self.guard = guard or Guard()
         self.meter = Meter()
+        self.warnings: list[str] = []
         self._workers = Workers()
         self._resources = ExitStack()
         self._shared: dict[object, Any] = {}
@@ -118,6 +120,11 @@ class Job:
 
         await self.together(*(lane() for _ in range(min(lanes, len(numbered)))))
         return [results[number] for number, _ in numbered]
+
+    def warn(self, message: str) -> None:
+        """Tell the caller, from any thread. A daemon passes `warnings` on to its client."""
+        self.warnings.append(message)
+        warnings.warn(message, StreamerWarning, stacklevel=1)
 
     def abort(self, error: BaseException) -> None:
         """Fail the job from any thread. The first cause is the one that the caller sees."""

@@ -30,7 +30,9 @@ class ModelStatus:
     pinned: bool = False
     """It is never moved or evicted to make room."""
     verified: bool = False
-    """It was loaded with `verify`, and had checksums to check."""
+    """It was loaded with `verify`, and a checksum covers every tensor."""
+    warnings: tuple[str, ...] = ()
+    """What a direct load would have warned of."""
     stats: Stats | None = None
     """`None` for a model adopted from an earlier daemon."""
     error: Failure | None = None
@@ -44,6 +46,7 @@ def status_from_json(body: dict[str, Any]) -> ModelStatus:
     values = known_fields(ModelStatus, body)
     if values.get("stats"):
         values["stats"] = stats_from_json(values["stats"])
+    values["warnings"] = tuple(values.get("warnings", ()))
     if values.get("error"):
         values["error"] = Failure(**known_fields(Failure, values["error"]))
     return ModelStatus(**values)

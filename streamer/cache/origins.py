@@ -172,7 +172,7 @@ class _Scout(Job):
     def __init__(self, job: Job) -> None:
         retries, timeout = min(job.config.retries, 2), min(job.config.timeout, 2.0)
         super().__init__(replace(job.config, retries=retries, timeout=timeout), job.guard)
-        self.meter = job.meter
+        self.meter, self.warnings = job.meter, job.warnings
         _on_stop(job, self.stop)
         job.defer(self.close)
 

@@ -15,14 +15,12 @@ import re
 import shutil
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import StreamerWarning
 from ..job import Job
 from ..sizes import KiB, MiB, format_size
 
@@ -62,7 +60,7 @@ class Store:
         """Once a load for each topic."""
         mine = object()
         if self._warned.setdefault(topic, mine) is mine:
-            warnings.warn(message, StreamerWarning, stacklevel=1)
+            self.job.warn(message)
 
     def stop_writing(self, cause: str, fix: str) -> None:
         self.writable = False

@@ -1,11 +1,10 @@
 """torch's zip format: a pickle that describes the tensors, and a record for each storage."""
 
-import warnings
 import zlib
 from collections.abc import Mapping
 
 from ..collector import collector_paused
-from ..errors import FormatError, IntegrityError, StreamerWarning, quote
+from ..errors import FormatError, IntegrityError, quote
 from ..index import Check, Index
 from ..sizes import MiB
 from ..sources.base import Source
@@ -40,11 +39,9 @@ def read_index(source: Source, reading: Reading) -> Index:
         skipped = archive.skipped_data(records)
         checks = archive.checks(tensors, records) if reading.verify and not skipped else {}
     if skipped:
-        warnings.warn(
+        reading.job.warn(
             f"{source.name} was saved without its data (torch's skip_data), so its tensors are "
-            "zeros unless it was filled in later; check that it was",
-            StreamerWarning,
-            stacklevel=1,
+            "zeros unless it was filled in later; check that it was"
         )
     unchecked = [e for e in entries if reading.verify and tensors[e.name].storage.key not in checks]
     index = Index(entries, [source], "torch", {}, list(checks.values()), unchecked)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import warnings
+from contextlib import nullcontext
 
 import pytest
 
@@ -179,7 +180,8 @@ def test_a_daemon_starts_while_its_origin_is_down(url, origin, tmp_path, cache, 
     for down in (False, True):
         with start_daemon(tmp_path, "--cache-dir", cache) as daemon:
             client = streamer.Client(daemon.url)
-            client.load(url, name="m", device="cpu")
+            with pytest.warns(StreamerWarning, match="may be stale") if down else nullcontext():
+                client.load(url, name="m", device="cpu")
             assert_identical(client.attach("m"), tensors)
             assert ("the cached copy is used" in daemon.log.read_text()) == down
         go_down(origin)

@@ -223,3 +223,37 @@ def test_a_failing_progress_function_leaves_nothing_here(client, origin, checkpo
 def test_progress_needs_waiting(client):
     with pytest.raises(streamer.StreamerError, match="wait=False"):
         client.load(os.devnull, wait=False, progress=True)
+
+
+@pytest.mark.parametrize("progress", [None, lambda stats: None])
+def test_the_caller_gets_the_daemons_warnings(client, tmp_path, progress):
+    streamer.save({"a": torch.ones(2)}, tmp_path / "a.safetensors")
+    write({"b": torch.ones(2)}, tmp_path / "b.safetensors")
+    torch.save({"c": torch.ones(2), "args": slice(1)}, tmp_path / "c.pt")
+    files = sorted(tmp_path.glob("?.*"))
+
+    def warned(**options):
+        with pytest.warns(streamer.StreamerWarning) as caught:
+            streamer.load(files, verify=True, key="unneeded", progress=progress, **options)
+        return sorted(str(warning.message) for warning in caught)
+
+    assert len(direct := warned()) == 3
+    assert warned(via=client) == warned(via=client) == direct  # It loads, and then joins.
+    (model,) = client.models()
+    assert (model.verified, sorted(model.warnings)) == (False, direct)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda client: client.status(None),
+        lambda client: client.attach(b"m"),
+        lambda client: client.attach("m", id=b"m"),
+        lambda client: client.load("m", include=5),
+        lambda client: client.load("m", exclude=[b"m"]),
+        lambda client: client.load("m", name=os),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_a_typed_error(client, call):
+    with pytest.raises(streamer.errors.OptionError):
+        call(client)
