@@ -60,6 +60,15 @@ class _Kind(NamedTuple):
         return (self.stem, self.suffix) in _USUAL
 
     @property
+    def is_adapter(self) -> bool:
+        return self.stem == "adapter_model"
+
+    @property
+    def is_self_evident(self) -> bool:
+        """Its name says that it is a whole model, or how many files make one."""
+        return self.is_usual or self.is_index or self.shards is not None
+
+    @property
     def rank(self) -> tuple[bool, int, bool]:
         """transformers' order, in which a single file comes before an index."""
         return self.shards is not None, _preference(self.suffix), self.is_index
@@ -77,10 +86,7 @@ def usual_names(variant: str | None) -> list[str]:
 
 def choose_files(folder: str, names: Collection[str], variant: str | None) -> list[str]:
     """One index, or the files of weights."""
-    sets: defaultdict[_Kind, list[str]] = defaultdict(list)
-    for name in sorted(names):
-        if kind := _kind_of(name, variant):
-            sets[kind].append(name)
+    sets = _sets(names, variant)
     subfolders = sorted(name for name in names if name.endswith("/") and name[0] != ".")
     if "model_index.json" in names:
         choices = [name for name in subfolders if not _NOT_A_MODEL.match(name)]
@@ -89,6 +95,8 @@ def choose_files(folder: str, names: Collection[str], variant: str | None) -> li
     if not kinds:
         raise _no_weights(folder, variant, sets, subfolders)
     chosen = _best(kinds)
+    if all(kind.is_adapter for kind in chosen):  # Its base model is as likely to be meant.
+        chosen += _best([kind for kind in kinds if kind.is_self_evident and not kind.is_adapter])
     if len(chosen) > 1 and not all(map(_may_be_a_part, chosen)):
         raise _ambiguous(folder, [sets[kind] for kind in chosen], "several sets of weights")
     for kind in chosen:
@@ -104,6 +112,14 @@ def index_beside(file: str, names: Iterable[str], variant: str | None) -> str | 
         return None
     wanted = kind._replace(is_index=True)
     return next((name for name in names if _kind_of(name, variant) == wanted), None)
+
+
+def _sets(names: Iterable[str], variant: str | None) -> dict[_Kind, list[str]]:
+    sets: defaultdict[_Kind, list[str]] = defaultdict(list)
+    for name in sorted(names):
+        if kind := _kind_of(name, variant):
+            sets[kind].append(name)
+    return sets
 
 
 def _kind_of(name: str, asked: str | None) -> _Kind | None:
@@ -123,7 +139,7 @@ def _kind_of(name: str, asked: str | None) -> _Kind | None:
 def _best(kinds: list[_Kind]) -> list[_Kind]:
     """The sets that the libraries' conventions do not tell apart."""
     whole = [kind for kind in kinds if kind.is_usual and not kind.shards]
-    preferred = min(_preference(kind.suffix) for kind in kinds)
+    preferred = min((_preference(kind.suffix) for kind in kinds), default=0)
     kinds = (
         [kind for kind in whole if kind.stem != "consolidated"]
         or [kind for kind in kinds if kind.is_index]
@@ -145,7 +161,7 @@ def _may_be_a_part(kind: _Kind) -> bool:
 
     Pickles are not: a folder of them is a training run's, or holds slices for several ranks.
     """
-    return not (kind.is_usual or kind.is_index or kind.shards or kind.suffix in _PICKLED)
+    return not (kind.is_self_evident or kind.suffix in _PICKLED)
 
 
 def _ambiguous(folder: str, sets: list[list[str]], what: str) -> FormatError:
@@ -177,13 +193,43 @@ def _no_weights(
 
 def _require_every_shard(folder: str, files: list[str], count: int) -> None:
     """Without an index, the shards' names are the only sign that one is missing."""
-    shards = [shard for name in files if (shard := _SHARD.search(name))]
-    numbers = {int(shard[1]) for shard in shards}
-    start, stop = shards[0].span(1)
-    first = 0 if 0 in numbers and count not in numbers else 1
-    if missing := [n for n in range(first, first + count) if n not in numbers]:
-        names = [f"{files[0][:start]}{n:0{stop - start}}{files[0][stop:]}" for n in missing]
+    if missing := _missing_shards(files, count):
+        names = [_renumbered(files[0], number) for number in missing]
         raise NotFoundError(f"{folder} lacks the shards {quote_all(names)}; fetch them")
+
+
+def _missing_shards(files: list[str], count: int) -> list[int]:
+    numbers = {int(shard[1]) for name in files if (shard := _SHARD.search(name))}
+    first = 0 if 0 in numbers and count not in numbers else 1
+    return [number for number in range(first, first + count) if number not in numbers]
+
+
+def _renumbered(name: str, number: int) -> str:
+    return _SHARD.sub(lambda shard: f"-{number:0{len(shard[1])}}-of-{shard[2]}", name, count=1)
+
+
+def shard_in_doubt(files: list[str]) -> str | None:
+    """Counting from 0, some end at `N-1-of-N` and others, such as gpt-oss, at `N-of-N`."""
+    shard = _SHARD.search(files[0])
+    last = _renumbered(files[0], int(shard[2])) if shard and not int(shard[1]) else None
+    return None if last in files else last
+
+
+def needing_a_listing(names: Collection[str]) -> list[str]:
+    """The weights that may be only a part of a model, if `names` is only a part of its folder."""
+    sets = _sets(names, None)
+    indexed = {kind._replace(is_index=False) for kind in sets if kind.is_index}
+
+    def whole(kind: _Kind) -> bool:
+        if kind.shards is None or kind._replace(shards=None) in indexed:
+            return kind.is_self_evident
+        return not (_missing_shards(sets[kind], int(kind.shards)) or shard_in_doubt(sets[kind]))
+
+    return [name for kind in sets if not whole(kind) for name in sets[kind]]
+
+
+def is_weights(name: str) -> bool:
+    return _kind_of(name, None) is not None
 
 
 def declared_weights(name: str, config: bytes) -> str | None:

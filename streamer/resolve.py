@@ -1,7 +1,6 @@
 """From what the caller named to one validated index of the whole model."""
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,13 +8,15 @@ from functools import partial
 from . import layouts
 from .cache import Locator
 from .discover import discover, read_shard_index
-from .errors import FormatError, IntegrityError, NotFoundError, StreamerWarning, quote_all
+from .errors import FormatError, IntegrityError, NotFoundError, quote_all
 from .formats import index_file
 from .formats.reading import Reading
 from .index import Check, Entry, Index
 from .job import Job
 from .options import Options
-from .sources.base import Location, Source
+from .rereading import header_checks
+from .sources.base import PROBE_BYTES, Location, Source
+from .sources.urls import redact
 
 _LANES = 32
 
@@ -29,21 +30,17 @@ async def resolve(
     """
     index = await index_sources(job, sources, options, headers_only=headers_only)
     if options.verify and not index.checks:
-        _warn(f"{index.files[0].name} carries no checksums, so there was nothing to verify")
+        job.warn(f"{index.files[0].name} carries no checksums, so there was nothing to verify")
     elif index.unchecked:
         files = list(dict.fromkeys(entry.source.name for entry in index.unchecked))
-        _warn(
+        job.warn(
             f"{len(index.unchecked)} of {len(index.entries)} tensors carry no checksum and were "
             f"not verified: {quote_all([entry.name for entry in index.unchecked], 3)} "
             f"in {quote_all(files, 3)}"
         )
     if options.key is not None and not index.encrypted:
-        _warn(f"a key was given, but {index.files[0].name} has weights that are not encrypted")
+        job.warn(f"a key was given, but {index.files[0].name} has weights that are not encrypted")
     return index
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, StreamerWarning, stacklevel=1)
 
 
 async def index_sources(
@@ -51,8 +48,12 @@ async def index_sources(
 ) -> Index:
     reading = Reading(job, options.verify, options.key, headers_only)
     locator = Locator(job, sources, options.variant)
-    found = await job.map(lambda s: discover(locator.locate(s), options.variant), sources, _LANES)
+    await _require_room_for_heads(job, redact(sources[0]), len(sources))
+    found = await job.map(
+        lambda source: discover(locator.locate(source), options.variant, job.warn), sources, _LANES
+    )
     files = [file for group in found for file in group]
+    await _require_room_for_heads(job, files[0].location.name, len(files) - len(sources))
     opened = await job.map(lambda file: file.source or file.location.open(), files, _LANES)
     parts = await _index_all(reading, [s for s in opened if not _is_shard_index(s)])
     for file, source in zip(files, opened, strict=True):
@@ -60,6 +61,11 @@ async def index_sources(
             parts.append(await _index_sharded(reading, source, file.location.parent()))
     await locator.remember()
     return parts[0] if len(parts) == 1 else await job.run(_merge, parts)
+
+
+async def _require_room_for_heads(job: Job, name: str, files: int) -> None:
+    if files > 1:
+        await job.run(job.guard.check_memory, name, files * PROBE_BYTES)
 
 
 def _is_shard_index(source: Source) -> bool:
@@ -72,6 +78,17 @@ async def _index_all(reading: Reading, sources: Sequence[Source]) -> list[Index]
 
 
 def _index_one(reading: Reading, source: Source) -> Index:
+    if not reading.verify or source.sha256 is None:
+        return _indexed(reading, source)
+    with header_checks(source) as headers:
+        index = _indexed(reading, source)
+    # Loading again would only read the same damaged copy.
+    subject = "the whole file" if source.remote else "the whole file, as cached on this machine,"
+    whole = Check(source, 0, source.size, "SHA-256", hashlib.sha256, source.sha256, subject, True)
+    return replace(index, checks=[*index.checks, whole, *headers], unchecked=())
+
+
+def _indexed(reading: Reading, source: Source) -> Index:
     index = index_file(source, reading)
     for check in index.checks:
         # No read will come by a tensor without bytes, yet its checksum may cover its header.
@@ -80,12 +97,7 @@ def _index_one(reading: Reading, source: Source) -> Index:
                 f"{source.name}: {check.subject} fails its {check.algorithm} check; "
                 "fetch the file again"
             )
-    if not reading.verify or source.sha256 is None:
-        return index
-    # Loading again would only read the same damaged copy.
-    subject = "the whole file" if source.remote else "the whole file, as cached on this machine,"
-    whole = Check(source, 0, source.size, "SHA-256", hashlib.sha256, source.sha256, subject, True)
-    return replace(index, checks=[*index.checks, whole], unchecked=())
+    return index
 
 
 async def _index_sharded(reading: Reading, source: Source, folder: Location) -> Index:
@@ -95,13 +107,14 @@ async def _index_sharded(reading: Reading, source: Source, folder: Location) -> 
     )
     weight_map = await job.run(read_shard_index, source)
     shards = sorted(set(weight_map.values()))
+    await _require_room_for_heads(job, source.name, len(shards))
     opened = await job.map(lambda shard: _open_if_present(folder.child(shard)), shards, _LANES)
     if missing := [shard for shard, file in zip(shards, opened, strict=True) if file is None]:
         raise NotFoundError(
             f"{source.name} names shards that do not exist: {quote_all(missing)}; fetch them"
         )
     parts = await _index_all(reading, [file for file in opened if file])
-    return await job.run(_follow, source, weight_map, dict(zip(shards, parts, strict=True)))
+    return await job.run(_follow, job, source, weight_map, dict(zip(shards, parts, strict=True)))
 
 
 def _open_if_present(location: Location) -> Source | None:
@@ -111,7 +124,9 @@ def _open_if_present(location: Location) -> Source | None:
         return None
 
 
-def _follow(source: Source, weight_map: dict[str, str], shards: dict[str, Index]) -> Index:
+def _follow(
+    job: Job, source: Source, weight_map: dict[str, str], shards: dict[str, Index]
+) -> Index:
     """Take each tensor from the shard that the index names, and from no other."""
 
     def listed(entries: Sequence[Entry], shard: str) -> list[Entry]:
@@ -133,7 +148,7 @@ def _follow(source: Source, weight_map: dict[str, str], shards: dict[str, Index]
             "fetch the index and its shards from one revision"
         )
     if left := [e for part in shards.values() for e in part.entries if e.name not in weight_map]:
-        _warn(
+        job.warn(
             f"{source.name} does not list {len(left)} tensors of its shards, which are left out: "
             f"{quote_all([entry.name for entry in left], 3)}; to load them, list them there"
         )

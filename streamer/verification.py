@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from .job import open_job
 from .options import Options
 from .progress import reporting
+from .rereading import SECOND_READING
 from .resolve import index_sources
 from .transfer import transfer
 
@@ -40,6 +41,6 @@ async def verify(sources: Sequence[str], options: Options) -> Verification:
         format=index.format,
         files=tuple(file.name for file in index.files),
         tensors=len(index.entries),
-        checksums=dict(Counter(check.algorithm for check in checks)),
+        checksums=dict(Counter(c.algorithm for c in checks if c.algorithm != SECOND_READING)),
         unchecked=unchecked,
     )

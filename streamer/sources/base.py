@@ -1,7 +1,7 @@
 """The two small interfaces behind every place that weights are kept."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from ..errors import FormatError
@@ -45,6 +45,8 @@ class Source(ABC):
     """Reaching an offset costs as much as reading up to it, so plan a single pass."""
     sha256: bytes | None = None
     """The whole file's digest, where its store publishes one."""
+    on_read: Callable[[int, bytes], None] | None = None
+    """Is shown what `read` fetches beyond the head, and its offset."""
 
     @abstractmethod
     def reader(self, offset: int, nbytes: int) -> Reader:
@@ -62,6 +64,8 @@ class Source(ABC):
         if rest:
             with self.reader(offset + len(known), len(rest)) as reader:
                 reader.fill([memoryview(rest)])
+            if self.on_read:
+                self.on_read(offset + len(known), bytes(rest))
         return known + rest
 
 

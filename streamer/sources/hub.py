@@ -3,9 +3,7 @@
 import os
 import re
 import threading
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
@@ -14,18 +12,20 @@ from urllib.parse import unquote
 
 from ..errors import (
     DeniedError,
+    FormatError,
     IntegrityError,
     NotFoundError,
     OptionError,
-    StreamerWarning,
     quote,
+    quote_all,
 )
 from ..job import Job
+from ..layouts import is_weights
 from . import hub_cache
 from .base import Location, Source
 from .http import HttpSource
 from .hub_api import Download, HubEndpoint, Resolver, not_the_hub
-from .hub_cache import COMMIT, HubCache
+from .hub_cache import COMMIT, HubCache, as_digest
 from .local import file_source
 from .pace import StalledError, TransientError, Watch, interruptibly
 from .retry import Attempts, OutageError
@@ -38,6 +38,7 @@ _URL = re.compile(
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?",
     re.ASCII,
 )
+_PAUSES = (0.2, 0.6)  # Between tries, with a cached copy to fall back on. It may be out of date.
 _UNSAFE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
 
@@ -90,17 +91,27 @@ class _Repository:
         self._hub = hub_cache.endpoint()
         self._api = f"{self._hub}/api/models/{repository}"
         self._cache_only = False
+        self._listed: dict[str, str | None] = {}
+        """The digests of the files in the listings so far."""
         self._lock = threading.Lock()
         self._commit = self._revision if COMMIT.fullmatch(self._revision) else None
 
     def open(self, name: str, path: str) -> Source:
         commit = self._pin(name)
-        if not path:
+        if not path or self._cache.children(commit, path):
             raise NotFoundError(f"{name} holds no weights; check its name")
-        if cached := self._cache.file(commit, path):
-            source, digest = self._open_cached(name, cached[0]), cached[1]
+        file, digest = self._cache.file(commit, path) or (None, None)
+        digest = digest or self._listed.get(path)
+        if file and not digest:  # A copy, where the Hub's client would have left a link.
+            resolved = self._ask(
+                name, lambda watch: self._resolver(name, commit, path).resolve(watch), commit
+            )
+            digest = resolved.digest if resolved else None
+        # The Hub limits resolving apart from listing, so a blob is first sought without it.
+        if file := file or (self._cache.blob(digest) if digest else None):
+            source = self._open_cached(name, file)
         else:
-            source, digest = self._open_remote(name, f"{commit}/{escape(path)}")
+            source, digest = self._open_remote(name, commit, path)
         # By content, so that a commit to the README does not make a new model of the same weights.
         source.version = f"{self._id}@{digest or commit}/{path}:{source.size}"
         source.sha256 = bytes.fromhex(digest) if digest and len(digest) == 64 else None
@@ -108,9 +119,12 @@ class _Repository:
 
     def children(self, name: str, path: str) -> list[str]:
         commit = self._pin(name)
-        cached = self._cache.children(commit, path)
+        doubtful = self._cache.in_doubt(commit, path)
+        cached = [it for it in self._cache.children(commit, path) if it not in doubtful]
+        if doubtful and not any(map(is_weights, cached)):
+            cached = []
         if hub_cache.offline() and not cached:
-            raise _not_cached(name)
+            raise _maybe_partial(name, doubtful) if doubtful else _not_cached(name)
         url = f"{self._api}/tree/{commit}/{escape(path)}".rstrip("/")
         return self._ask(name, partial(self._list, name, url), commit if cached else None) or cached
 
@@ -136,21 +150,30 @@ class _Repository:
             return None
         if not (cached and self._cache.has_weights(cached)):
             return Attempts(self._job, name).run(question)
-        watch = Watch(self._job)
         try:
-            with suppress(StalledError):
-                return question(watch)
-            return question(watch)
+            return self._briefly(question)
         except (TransientError, OutageError) as fault:
             cause = str(fault).partition(";")[0]
         self._cache_only = True
-        warnings.warn(
+        self._job.warn(
             f"the Hub cannot be asked about {name} ({cause}); using commit {cached} from the "
-            "local cache",
-            StreamerWarning,
-            stacklevel=1,
+            "local cache"
         )
         return None
+
+    def _briefly(self, question: Callable[[Watch], T]) -> T:
+        """Ride out a passing fault, but neither a long silence nor a long rate limit."""
+        watch = Watch(self._job)
+        for pause in _PAUSES:
+            try:
+                return question(watch)
+            except StalledError:
+                break
+            except TransientError as fault:
+                if fault.after > sum(_PAUSES):
+                    raise
+                self._job.sleep(max(pause, fault.after))
+        return question(watch)
 
     def _latest(self, name: str, url: str, watch: Watch) -> str:
         page, _ = HubEndpoint(self._job, name, url, self._hub, self._token).page(watch)
@@ -170,15 +193,20 @@ class _Repository:
                     entry["path"].rpartition("/")[2] + "/" * (entry["type"] == "directory")
                     for entry in page
                 ]
+                for entry in page:
+                    self._listed[entry["path"]] = as_digest((entry.get("lfs") or entry).get("oid"))
             except (TypeError, KeyError, AttributeError):
                 raise not_the_hub(name) from None
         return names
 
-    def _open_remote(self, name: str, path: str) -> tuple[Source, str | None]:
+    def _resolver(self, name: str, commit: str, path: str) -> Resolver:
+        url = f"{self._hub}/{self._id}/resolve/{commit}/{escape(path)}"
+        return Resolver(self._job, name, url, self._hub, self._token)
+
+    def _open_remote(self, name: str, commit: str, path: str) -> tuple[Source, str | None]:
         if hub_cache.offline():
             raise _not_cached(name)
-        url = f"{self._hub}/{self._id}/resolve/{path}"
-        resolver = Resolver(self._job, name, url, self._hub, self._token)
+        resolver = self._resolver(name, commit, path)
         url, digest, size = Attempts(self._job, name).run(resolver.resolve)
         if blob := digest and self._cache.blob(digest):
             source = self._open_cached(name, blob)
@@ -201,6 +229,13 @@ class _Repository:
             ) from None
         self._job.defer(partial(os.close, fd))
         return file_source(self._job, fd, name)
+
+
+def _maybe_partial(name: str, files: list[str]) -> FormatError:
+    return FormatError(
+        f"of {name}, the local Hub cache has {quote_all(files)}, which may be only a part of the "
+        "model, and HF_HUB_OFFLINE is set; name the files to load, or unset that"
+    )
 
 
 def _not_cached(name: str) -> NotFoundError:

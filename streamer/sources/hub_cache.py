@@ -1,12 +1,13 @@
 """The Hub's settings and its local cache, which is only ever read."""
 
+import json
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 from ..errors import DeniedError
-from ..layouts import WEIGHT_SUFFIXES
+from ..layouts import WEIGHT_SUFFIXES, is_weights, needing_a_listing
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -75,6 +76,18 @@ class HubCache:
                 return [entry.name + "/" * entry.is_dir() for entry in entries]
         except OSError:
             return []
+
+    def in_doubt(self, commit: str, path: str) -> list[str]:
+        """A folder's cached weights that may have companions on the Hub, which the cache lacks."""
+        cached = self.children(commit, path)
+        # Recent releases of huggingface_hub keep the listing of a snapshot that they download.
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            tree = json.loads((self._folder / "trees" / f"{commit}.json").read_bytes())
+            places = [file.rpartition("/") for file in tree["files"]]
+            listed = {name for folder, _, name in places if folder == path and is_weights(name)}
+            if tree["format_version"] == 1 and listed <= set(cached):
+                return []
+        return needing_a_listing(cached)
 
 
 def as_digest(etag: str | None) -> str | None:

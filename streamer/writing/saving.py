@@ -101,8 +101,8 @@ async def write(
         path = shards.index_path(request.path)
         drafts[path] = await job.run(_draft_of, store, path, plan.shard_index)
     await job.run(_publish, job, store, drafts, plan.retired)
-    if request.into_folder and request.format != "safetensors":
-        await job.run(_warn_if_hidden, job, request.path)
+    if request.into_folder:
+        await job.run(_warn_if_hidden, job, list(drafts)[-1])
     return list(drafts)
 
 
@@ -195,18 +195,16 @@ def _publish(job: Job, store: Store, drafts: dict[str, Draft], retired: list[str
 
 
 def _warn_if_hidden(job: Job, path: str) -> None:
-    """A folder's safetensors come before its other formats, however old they are."""
+    """What a folder's config names comes first, and then its safetensors, however old they are."""
     folder, _, name = path.rpartition("/")
     try:
-        first = discover(locate(job, folder + "/"), None)[0].location.name
+        first = discover(locate(job, folder + "/"), None, lambda _: None)[0].location.name
     except StreamerError:
         return  # A load of the folder would say why.
-    if first.rpartition("/")[2] != name:
-        warnings.warn(
+    if first != locate(job, folder + "/").child(name).name:
+        job.warn(
             f"{path} is saved, but a load of its folder will read {first}; remove that, or name "
-            "the new file",
-            StreamerWarning,
-            stacklevel=1,
+            "the new file"
         )
 
 

@@ -62,6 +62,16 @@ def _etag(file):
     return hashlib.sha256(data).hexdigest()
 
 
+def _tree_entry(file):
+    if file.is_dir():
+        return {"type": "directory", "oid": "0" * 40}
+    if file.suffix == ".json":
+        return {"type": "file", "oid": _etag(file), "size": file.stat().st_size}
+    size = file.stat().st_size
+    large = {"oid": _etag(file), "size": size, "pointerSize": 130}
+    return {"type": "file", "oid": "1" * 40, "size": size, "lfs": large}
+
+
 class Hub:
     """One repository, `org/repo`, whose large files lie on a CDN behind signed URLs."""
 
@@ -117,7 +127,7 @@ class _HubHandler(Handler):
     def _tree(self, answer, folder, root):
         files, first = sorted(folder.iterdir()), int(_query(self).get("cursor", 0))
         rows = [
-            {"type": "directory" if file.is_dir() else "file", "path": str(file.relative_to(root))}
+            {"path": str(file.relative_to(root)), **_tree_entry(file)}
             for file in files[first : first + PAGE]
         ]
         answer.body = json.dumps(rows).encode()

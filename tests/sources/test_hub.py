@@ -2,9 +2,11 @@
 
 import hashlib
 import itertools
+import json
 
 import huggingface_hub
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import streamer
@@ -158,7 +160,68 @@ def test_20_a_hub_out_of_service_gives_way_to_the_cache(
     hub.api.meddle = lambda a: refused in a.path and a.refuse(status, RateLimit='"api";r=0;t=55')
     with pytest.warns(StreamerWarning, match=f"HTTP {status}.*{hub.refs['main']}"):
         assert_identical(streamer.load(REPO), tensors)
-    assert [answer.status for answer in hub.api.answers].count(status) == 1
+    assert [answer.status for answer in hub.api.answers].count(status) == {429: 1, 503: 3}[status]
+
+
+@pytest.mark.filterwarnings("error::streamer.errors.StreamerWarning")
+def test_one_failed_request_does_not_bring_back_an_old_commit(hub, model, tmp_path):
+    download(hub, tmp_path, "model.safetensors")
+    write(small_model(seed=1), hub.commit() / "model.safetensors")
+    hub.api.meddle = lambda answer: hub.api.answers or answer.refuse(503)
+    assert_identical(streamer.load(REPO), small_model(seed=1))
+
+
+@pytest.mark.parametrize(
+    "cached, absent",
+    [
+        ("mm_projector.bin", "model.safetensors"),
+        ("text.safetensors", "vision.safetensors"),
+        ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"),
+    ],
+)
+def test_a_part_of_a_repository_does_not_pass_for_all(hub, tmp_path, monkeypatch, cached, absent):
+    folder = hub.commit()
+    for name in (cached, absent):
+        write({name: torch.ones(2)}, folder / name)
+    whole = streamer.load(REPO)
+    download(hub, tmp_path, cached)
+    failures = iter(range(4))
+    hub.api.meddle = lambda a: "/tree/" in a.path and next(failures, 9) < 9 and a.refuse(503)
+    assert absent in whole and streamer.load(REPO).keys() == whole.keys()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(streamer.FormatError, match=f"{cached}.*only a part"):
+        streamer.load(REPO)
+    assert list(streamer.load(f"{REPO}/{cached}")) == [cached]
+
+
+def test_the_caches_own_listing_vouches_for_any_name(hub, tensors, tmp_path, monkeypatch):
+    write(tensors, hub.commit() / "custom.safetensors")
+    download(hub, tmp_path, "custom.safetensors")
+    tree = tmp_path / f"hf/hub/models--org--repo/trees/{hub.refs['main']}.json"
+    tree.parent.mkdir(exist_ok=True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    files = {"custom.safetensors": {}, "README.md": {}, "vae/other.safetensors": {}}
+    tree.write_text(json.dumps({"format_version": 1, "files": files}))
+    assert_identical(streamer.load(REPO), tensors)
+    tree.write_text(json.dumps({"format_version": 1, "files": files | {"more.safetensors": {}}}))
+    with pytest.raises(streamer.FormatError, match="only a part"):
+        streamer.load(REPO)
+
+
+def test_20_a_cached_subfolder_needs_no_hub(hub, tensors, tmp_path):
+    write(tensors, hub.commit() / "unet" / "model.safetensors")
+    download(hub, tmp_path, "unet/model.safetensors")
+    hub.api.meddle = lambda answer: answer.refuse(429, RateLimit='"api";r=0;t=55')
+    with pytest.warns(StreamerWarning, match="from the local cache"):
+        assert_identical(streamer.load(f"{REPO}/unet", config=Config(retries=0)), tensors)
+
+
+def test_20_cached_blobs_need_no_resolving_after_a_new_commit(hub, model, tensors, tmp_path):
+    (model.parent / "config.json").write_text("{}")
+    download(hub, tmp_path, "model.safetensors", "config.json")
+    write(tensors, hub.commit() / "model.safetensors").with_name("config.json").write_text("{}")
+    assert_identical(streamer.load(REPO, verify=True), tensors)
+    assert not hub.resolves()
 
 
 def test_without_cached_weights_the_rate_limit_is_waited_out(hub, model, tmp_path, monkeypatch):
@@ -224,4 +287,30 @@ def test_verify_checks_the_hubs_digest(hub, model, tensors, tmp_path, cached):
     with pytest.raises(
         IntegrityError, match=f"{'this machine,' if cached else 'file'} fails its SHA"
     ):
+        streamer.load(REPO, verify=True)
+
+
+@pytest.mark.parametrize("path", ["", "/model.safetensors"])
+def test_verify_checks_a_cache_of_copies_too(hub, model, tmp_path, path):
+    download(hub, tmp_path, "model.safetensors")
+    (link,) = (tmp_path / "hf").glob("hub/*/snapshots/*/model.safetensors")
+    link.unlink()
+    link.write_bytes(model.read_bytes()[:-1] + b"!")
+    with pytest.raises(IntegrityError, match="fails its SHA"):
+        streamer.load(REPO + path, verify=True)
+
+
+@pytest.mark.parametrize("name", [b"layer.0000.w", b"layer.1999.w"])
+def test_verify_covers_the_reading_that_the_header_came_from(hub, name):
+    tensors = {f"layer.{n:04}.w": torch.ones(3) for n in range(2000)}  # Beyond the first probe.
+    write(tensors, hub.commit() / "model.safetensors")
+    assert_identical(streamer.load(REPO, verify=True), tensors)
+    once = iter([True])
+
+    def meddle(answer):
+        if name in answer.body and next(once, False):
+            answer.body = answer.body.replace(name, name.upper())
+
+    hub.cdn.meddle = meddle
+    with pytest.raises(IntegrityError, match="its header was read twice"):
         streamer.load(REPO, verify=True)

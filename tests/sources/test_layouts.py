@@ -55,6 +55,8 @@ def test_what_is_chosen(chosen, others, variant):
         ("model.pt model.ckpt", ""),
         ("consolidated.00.pth consolidated.01.pth", ""),
         ("model.safetensors adapter_model.safetensors", ""),
+        ("consolidated.safetensors adapter_model.safetensors", ""),
+        ("model-1-of-1.safetensors adapter_model.bin", ""),
         ("a.safetensors.index.json b.safetensors.index.json", ""),
         ("model-1-of-1.safetensors consolidated.safetensors", ""),
         ("unet/ vae/ v1-5.safetensors", "model_index.json tokenizer/ scheduler/"),
@@ -114,6 +116,28 @@ def test_a_single_file_beside_an_index(tensors, tmp_path):
     weight_map = dict.fromkeys(single, "model.safetensors") | {"draft.weight": "draft.safetensors"}
     index.write_text(json.dumps({"weight_map": weight_map}))
     assert_identical(streamer.load(tmp_path), single | head)
+
+
+def test_a_file_that_is_a_part_of_its_indexs_model(tensors, tmp_path, folder):
+    head = {"draft.weight": torch.ones(2)}
+    write(tensors, tmp_path / "model.safetensors")
+    write(head, tmp_path / "draft.safetensors")
+    weight_map = dict.fromkeys(tensors, "model.safetensors") | {"draft.weight": "draft.safetensors"}
+    (tmp_path / INDEX).write_text(text := json.dumps({"weight_map": weight_map}))
+    assert_identical(streamer.load(folder), tensors | head)
+    (tmp_path / INDEX).write_text(text[:-9])
+    with pytest.warns(StreamerWarning, match="may be only a part.*not valid JSON"):
+        assert_identical(streamer.load(folder), tensors)
+
+
+@pytest.mark.filterwarnings("error::streamer.errors.StreamerWarning")
+def test_shards_from_zero_may_lack_their_last(tmp_path):
+    for n in range(2):
+        write({str(n): torch.ones(1)}, tmp_path / f"model-0000{n}-of-00002.safetensors")
+    with pytest.warns(StreamerWarning, match="may lack 'model-00002-of-00002"):
+        assert list(streamer.load(tmp_path)) == ["0", "1"]
+    write({"2": torch.ones(1)}, tmp_path / "model-00002-of-00002.safetensors")
+    assert list(streamer.load(tmp_path)) == ["0", "1", "2"]
 
 
 def test_tensors_that_the_index_leaves_out_are_named(tensors, tmp_path):

@@ -214,3 +214,13 @@ def test_a_save_that_older_weights_hide_says_so(tmp_path):
     with pytest.warns(StreamerWarning, match=r"its folder will read .*/model\.safetensors;"):
         streamer.save(NEW, tmp_path, format="pt")
     assert_identical(streamer.load(tmp_path / "pytorch_model.bin"), NEW)
+
+
+@pytest.mark.filterwarnings("error::streamer.errors.StreamerWarning")
+@pytest.mark.parametrize("shard_bytes", [None, 10_000])
+def test_so_does_one_that_the_config_hides(tmp_path, shard_bytes):
+    streamer.save(OLD, tmp_path / "old.safetensors")
+    streamer.save(NEW, tmp_path, shard_bytes=shard_bytes)
+    (tmp_path / "config.json").write_text('{"transformers_weights": "old.safetensors"}')
+    with pytest.warns(StreamerWarning, match=r"its folder will read .*/old\.safetensors;"):
+        streamer.save(NEW, tmp_path, shard_bytes=shard_bytes)
