@@ -1,31 +1,23 @@
 """Rewriting a checkpoint in one pass, without ever holding it."""
 
 import math
-import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-
-import torch
 
 from ..bridge import run_blocking
-from ..devices import HOST
-from ..devices.host import host_bytes
 from ..dtypes import after_cast
-from ..errors import BudgetError, StreamerWarning, quote, quote_all
-from ..index import Check, Entry, Index
+from ..errors import StreamerWarning, quote_all
+from ..index import Entry, Index
 from ..job import open_job
 from ..options import Options
 from ..resolve import resolve
 from ..selection import select
-from ..sources.base import Source
-from .feed import Feed
-from .records import Chunk, Member, Record, chunk_limit, extent, row_major
+from .records import Member, Record, chunk_limit, extent, row_major
 from .request import Request
 from .saving import write
-from .tensors import chunks_of
+from .supply import Supply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,35 +37,22 @@ async def _convert(sources: Sequence[str], options: Options, request: Request) -
     async with open_job(request.config) as job:
         index = await resolve(job, sources, options)
         limit = chunk_limit(request.config)
-        feed = Feed(job, limit)
+        supply = Supply(job, index.checks, limit)
         records: list[Record] = []
-        apart: list[Entry] = []
-        fed_to: dict[Source, int] = {}
-        reordering = threading.Lock()
         for run, members in _runs(select(index, options), request.keeps_views):
             dtype = after_cast(run.dtype, options.dtype)
-            chunks: Callable[[], Iterator[Chunk]]
-            if run.view is not None:
-                chunks = partial(_reorder, run, dtype, limit, reordering)
-                apart.append(run)
-            elif run.offset < fed_to.get(run.source, 0):
-                chunks = partial(_read_again, run, dtype, limit)
-                apart.append(run)
-            else:
-                chunks = feed.book(run, dtype)
-                fed_to[run.source] = run.offset + run.nbytes
-            records.append(Record(members, dtype, math.prod(run.shape) * dtype.itemsize, chunks))
-        checks = _covering(index.checks, apart)
+            nbytes = math.prod(run.shape) * dtype.itemsize
+            records.append(Record(members, dtype, nbytes, supply.book(run, dtype)))
         request = _with_metadata(request, index)
         if index.encrypted and request.key is None:
             _warn(f"{index.files[0].name} is encrypted, and {request.path} will not be")
-        files = await write(job, request, records, supply=partial(feed.run, checks))
+        files = await write(job, request, records, supply=supply.run)
     return Converted(
         format=request.format,
         files=files,
         tensors=sum(len(record.members) for record in records),
         bytes=sum(record.nbytes for record in records),
-        verified=bool(checks) and not index.unchecked,
+        verified=bool(index.checks) and not index.unchecked,
     )
 
 
@@ -110,46 +89,6 @@ def _trimmed(entry: Entry) -> Entry:
         nbytes=extent(entry.shape, stride) * entry.dtype.itemsize,
         view=None if ordered else entry.view._replace(offset=0),
     )
-
-
-def _read_again(run: Entry, dtype: torch.dtype, limit: int) -> Iterator[Chunk]:
-    """Bytes that an earlier record holds too, as for a tied tensor."""
-    if run.nbytes:
-        with run.source.reader(run.offset, run.nbytes) as reader:
-            for start in range(0, run.nbytes, limit):
-                memory = HOST.allocate(min(limit, run.nbytes - start))
-                reader.fill([host_bytes(memory)])
-                yield Chunk(host_bytes(memory.view(run.dtype).to(dtype)))
-
-
-def _reorder(run: Entry, dtype: torch.dtype, limit: int, turn: threading.Lock) -> Iterator[Chunk]:
-    """A strided view's first row may end at its last byte, so it is held whole: one at a time."""
-    assert run.view is not None
-    with turn:
-        if run.nbytes > limit and run.nbytes > (available := HOST.available()):
-            raise BudgetError(
-                f"{run.source.name}: reordering the strided tensor {quote(run.name)} takes "
-                f"{run.nbytes} bytes, and {available} are available; free memory, or convert to .pt"
-            )
-        memory = HOST.allocate(run.nbytes)
-        with run.source.reader(run.offset, run.nbytes) as reader:
-            reader.fill([host_bytes(memory)])
-        values = memory.view(run.dtype).as_strided(run.shape, run.view.stride)
-        yield from chunks_of(values, limit, dtype)
-
-
-def _covering(checks: Sequence[Check], apart: Sequence[Entry]) -> list[Check]:
-    """The pipeline runs the checks of what it reads itself. Have it run those of the rest too."""
-    spans: dict[Source, tuple[int, int]] = {}
-    for run in apart:
-        start, stop = spans.get(run.source, (run.offset, 0))
-        spans[run.source] = start, max(stop, run.offset + run.nbytes)
-
-    def touched(check: Check) -> bool:
-        start, stop = spans.get(check.source, (0, 0))
-        return check.start < stop and start < check.stop
-
-    return [check._replace(always=True) if touched(check) else check for check in checks]
 
 
 def _with_metadata(request: Request, index: Index) -> Request:

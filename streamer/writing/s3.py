@@ -54,8 +54,14 @@ class S3(Store):
             # Many stores refuse the newer checksums. All of them check a Content-MD5.
             options["request_checksum_calculation"] = "when_required"
         try:
-            self._client = botocore.session.get_session().create_client(
-                "s3", os.environ.get("AWS_REGION") or None, config=botocore.config.Config(**options)
+            session = botocore.session.get_session()
+            # Reads trust SSL_CERT_FILE, which botocore does not know.
+            trusted = session.get_config_variable("ca_bundle") or os.environ.get("SSL_CERT_FILE")
+            self._client = session.create_client(
+                "s3",
+                os.environ.get("AWS_REGION") or None,
+                verify=trusted or None,
+                config=botocore.config.Config(**options),
             )
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
             raise SourceError(f"{name}: {error}; check the AWS configuration") from None

@@ -1,5 +1,6 @@
 """`streamer convert`, and the memory that writing takes."""
 
+import itertools
 import json
 import os
 
@@ -152,3 +153,35 @@ def test_memory_is_bounded_for_one_huge_tensor(tmp_path, minio):
     for name in ("m.pt", "m.tensors"):
         assert (tmp_path / name).stat().st_size > 256 * MiB
         (tmp_path / name).unlink()
+
+
+def converted(source, path, **settings):
+    config = streamer.Config(**settings)
+    options = parse_options({"verify": True, "config": config})
+    return convert([str(source)], options, parse_request(path, config=config))
+
+
+@pytest.mark.parametrize("reading", [0, 1])
+def test_damage_to_either_reading_of_a_tied_tensor_is_found(origin, tmp_path, reading):
+    tied = torch.randn(512, 1024)
+    torch.save({"embed": tied, "head": tied}, tmp_path / "a.pt")
+    marker = tied[300, :16].numpy().tobytes()
+    readings = itertools.count()
+
+    def meddle(answer):
+        if marker in answer.body and next(readings) == reading:
+            answer.body = answer.body.replace(marker, bytes(len(marker)))
+
+    origin.meddle = meddle
+    with pytest.raises(streamer.IntegrityError):
+        converted(f"{origin.url}/a.pt", tmp_path / "b.safetensors")
+    assert not (tmp_path / "b.safetensors").exists()
+
+
+@pytest.mark.parametrize("staging", [64 << 10, 256 * MiB])
+def test_strided_tensors_come_from_the_checked_pass(origin, tmp_path, staging):
+    tensors = {f"conv{n}": torch.randn(64, 1 + n % 5 * 200).t() for n in range(100)}
+    torch.save(tensors, source := tmp_path / "a.pt")
+    converted(f"{origin.url}/a.pt", tmp_path / "b.safetensors", staging_bytes=staging)
+    assert_identical(read(tmp_path / "b.safetensors"), tensors)
+    assert origin.served < 1.1 * source.stat().st_size

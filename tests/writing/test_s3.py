@@ -134,3 +134,15 @@ def test_refusals_by_the_store(prefix, monkeypatch, tensors):
 def test_parts_stay_within_the_limits_of_s3(size):
     part = part_size(size, 16 * MiB)
     assert 5 * MiB <= part <= 5 * GiB and -(-size // part) <= 10_000
+
+
+@pytest.mark.parametrize("variable", ["AWS_CA_BUNDLE", "SSL_CERT_FILE"])
+def test_14_a_private_ca(nginx, monkeypatch, variable):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", nginx.tls_url)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "id")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    with pytest.raises(streamer.SourceError, match="not trusted"):
+        streamer.save({"w": torch.ones(1)}, "s3://bucket/m.safetensors")
+    monkeypatch.setenv(variable, str(nginx.certificate))
+    with pytest.raises(streamer.SourceError, match="HTTP 404"):  # nginx's own answer to a PUT.
+        streamer.save({"w": torch.ones(1)}, "s3://bucket/m.safetensors")
