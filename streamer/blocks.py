@@ -19,7 +19,6 @@ SLAB_BYTES = 16 * MiB
 _SMALL_BYTES = 4 * MiB  # Below this, a tensor on its own would get hardly any huge pages.
 _SOURCE = attrgetter("entry.source")
 _OFFSET = attrgetter("entry.offset")
-_POSITION = attrgetter("entry.offset", "entry.nbytes")
 
 
 class Slot(NamedTuple):
@@ -75,8 +74,13 @@ def _in_file_order(targets: Sequence[Target]) -> list[Target]:
         by_source[source] += run
     for group in by_source.values():
         offsets = list(map(_OFFSET, group))
-        ordered += group if all(map(lt, offsets, offsets[1:])) else sorted(group, key=_POSITION)
+        ordered += group if all(map(lt, offsets, offsets[1:])) else sorted(group, key=_position)
     return ordered
+
+
+def _position(target: Target) -> tuple[int, int, str]:
+    """Makes neighbours of the tensors that can share a storage."""
+    return target.entry.offset, target.entry.nbytes, str(target.entry.dtype)
 
 
 def _share(first: Target, second: Target) -> bool:

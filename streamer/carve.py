@@ -19,7 +19,8 @@ def carve(block: torch.Tensor, placed: Iterable[Placed]) -> list[tuple[str, torc
     whole = last_start = last_bytes = last_dtype = None
     for name, dtype, shape, start, nbytes, view in placed:
         if not nbytes:
-            tensors.append((name, torch.empty(shape, dtype=dtype, device=block.device)))
+            # Not `torch.empty`, whose deterministic mode has no fill for the rarer dtypes.
+            tensors.append((name, block.new_empty(0).view(dtype).reshape(shape)))
             continue
         if whole is None or start != last_start or nbytes != last_bytes or dtype is not last_dtype:
             whole = cut(start, nbytes, dtype)

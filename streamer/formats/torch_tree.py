@@ -1,9 +1,8 @@
 """From an unpickled checkpoint, however nested, to an index of dotted names."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 
-from ..errors import FormatError, StreamerWarning, quote, quote_all
+from ..errors import FormatError, quote, quote_all
 from ..index import Entry
 from ..job import Job
 from ..sizes import MiB
@@ -32,10 +31,12 @@ def flatten(
             f"{source.name} holds no tensors outside pickled objects ({foreign or 'sets'}), and "
             "those are never built; save a state_dict() instead"
         )
-    if foreign or lost:
-        causes = [f"refers to {foreign}, which was not imported or built"] if foreign else []
-        causes += [f"has {lost} tensors inside objects, which are left out"] if lost else []
-        warnings.warn(f"{source.name} {', and '.join(causes)}", StreamerWarning, stacklevel=1)
+    causes = [f"refers to {foreign}, which was not imported or built"] if foreign else []
+    causes += [f"has {lost} tensors inside objects, which are left out"] if lost else []
+    if walk.numbered:
+        causes.append(f"has keys that are not text, so they go by place: {quote(walk.numbered)}")
+    if causes:
+        job.warn(f"{source.name} {', and '.join(causes)}")
     return walk.tensors
 
 
@@ -55,6 +56,8 @@ class _Walk:
 
     def __init__(self, job: Job, source: Source, budget: int) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.numbered: str | None = None
+        """A path to tensors that has a key's position in place of the key."""
         self._job = job
         self._source = source
         self._budget = budget
@@ -75,14 +78,19 @@ class _Walk:
         self._job.check()
         self._closed.add(id(value))
         before = len(self.tensors)
-        for key, child in _children(value):
+        for place, (key, child) in enumerate(_children(value)):
             self._spent += 1
             if type(child) in _BRANCHES and id(child) not in self._closed:
-                path = _text(key) if name is None else f"{name}.{_text(key)}"
+                text = _text(key)
+                part = f"?{place}" if text is None else text
+                path = part if name is None else f"{name}.{part}"
                 self._spent += len(path) + 16
                 if self._spent > self._budget:
                     raise past_limit(self._source, "the length of its names", None, self._budget)
+                found = len(self.tensors)
                 self.visit(child, path, depth + 1)
+                if text is None and len(self.tensors) > found:
+                    self.numbered = path
         if len(self.tensors) > before:
             self._closed.remove(id(value))
 
@@ -105,11 +113,12 @@ def _children(value: object) -> Iterable[tuple[object, object]]:
     return enumerate(value) if isinstance(value, list | tuple) else ()
 
 
-def _text(key: object, *, outer: bool = True) -> str:
+def _text(key: object, *, outer: bool = True) -> str | None:
     if type(key) is str:
         return key
     if key is None or type(key) is float or (isinstance(key, int) and key.bit_length() <= 64):
         return str(key)
     if type(key) is tuple and outer and len(key) <= 8:
-        return ".".join(_text(part, outer=False) for part in key)
-    return "?"
+        parts = [text for part in key if (text := _text(part, outer=False)) is not None]
+        return ".".join(parts) if len(parts) == len(key) else None
+    return None

@@ -8,7 +8,7 @@ import torch
 import streamer
 from streamer.errors import FormatError
 from tests.rigs.late_device import LateDevice
-from tests.rigs.tensors import assert_identical, bits, raw_file, write_sharded
+from tests.rigs.tensors import assert_identical, bits, raw_file, write, write_sharded
 
 
 def row(dtype="F32", shape=(1,), offsets=(0, 4)):
@@ -93,3 +93,15 @@ def test_something_else_in_place_of_a_shard(content, verdict, tensors, tmp_path)
     with pytest.raises(FormatError, match=f"00002-of.*{verdict}"):
         streamer.load(tmp_path, device=device)
     assert not device.allocated
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs a later torch")
+def test_an_empty_tensor_in_deterministic_mode(tmp_path):
+    empty = torch.empty(0, 2, dtype=torch.float4_e2m1fn_x2)
+    path = write({"empty": empty}, tmp_path / "m.safetensors")
+    torch.use_deterministic_algorithms(True)
+    try:
+        loaded = streamer.load(path)["empty"]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (loaded.dtype, loaded.shape) == (empty.dtype, empty.shape)

@@ -296,3 +296,21 @@ def test_a_file_saved_without_its_data_warns_and_may_be_filled_in(path):
     with pytest.warns(StreamerWarning) as said:
         assert_identical(streamer.load(path, verify=True), tensors)
     assert "nothing to verify" in str(said[-1].message)
+
+
+def test_11_keys_that_are_objects_go_by_their_place(tmp_path):
+    a, b = torch.ones(2), torch.zeros(3)
+    best = {torch.device("cpu"): a, "plain": b, torch.device("meta"): b, (1, b"x"): a}
+    torch.save({"w": a, "best": best}, tmp_path / "m.pt")
+    with pytest.warns(streamer.StreamerWarning, match=r"go by place: 'best\.\?3'"):
+        loaded = streamer.load(tmp_path / "m.pt")
+    assert_identical(loaded, {"w": a, "best.?0": a, "best.plain": b, "best.?2": b, "best.?3": a})
+
+
+def test_a_tie_survives_a_view_of_another_dtype_between(tmp_path):
+    whole = torch.arange(8, dtype=torch.uint8)
+    tied = whole.view(torch.float8_e4m3fn)
+    torch.save({"a": tied, "b": whole.view(torch.float8_e5m2), "c": tied}, tmp_path / "m.pt")
+    loaded = streamer.load(tmp_path / "m.pt")
+    assert loaded["a"].data_ptr() == loaded["c"].data_ptr()
+    assert all(torch.equal(tensor.view(torch.uint8), whole) for tensor in loaded.values())
