@@ -14,12 +14,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from operator import attrgetter
+from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
 from ..sizes import KiB, MiB
-from .store import FILE_MODE, FOLDER_MODE, Entry
+from .modes import make_folder, open_file
+from .store import Entry
 
 EXTENT_BYTES = 4 * MiB
 """No extent crosses a multiple of this."""
@@ -90,10 +92,9 @@ class Extents:
         for view in views:
             hasher.update(view)
         extent = Extent(offset, offset + nbytes, hasher.hexdigest())
-        path = self._path(extent)
-        with suppress(FileExistsError):
-            os.mkdir(os.path.dirname(path), FOLDER_MODE)
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, FILE_MODE)
+        path = Path(self._path(extent))
+        make_folder(path.parent)
+        fd = open_file(path, os.O_WRONLY | os.O_EXCL)
         try:
             count = sum(os.writev(fd, batch) for batch in _batches(views))
             if count != nbytes:
@@ -117,7 +118,7 @@ class Extents:
     @contextmanager
     def locks(self) -> Iterator["RangeLock"]:
         # A description of its own, since that is what such locks belong to.
-        fd = os.open(self.entry.folder / "ranges", os.O_RDWR | os.O_CREAT, FILE_MODE)
+        fd = open_file(self.entry.folder / "ranges", os.O_RDWR)
         try:
             yield RangeLock(fd)
         finally:

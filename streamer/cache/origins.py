@@ -58,6 +58,7 @@ class Origins:
         whole = {"file": None} not in self._answers.values()
         if whole and not self._down and self._answers != self._recorded:
             self._record.write(self._answers)
+        self._store.trim()  # Only now, when this load's own files are open and so safe.
 
     def open(self, place: "_CachedLocation") -> Source:
         source, answer, direct = self._ask(place, "open", lambda at: at.open(), _file_answer)

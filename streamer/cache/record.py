@@ -11,7 +11,8 @@ from typing import Any
 
 import xxhash
 
-from .store import FILE_MODE, Store
+from .modes import open_file
+from .store import Store
 
 Answers = dict[str, Any]
 """By the key of what was asked: a file's facts, a listing, or the code of a refusal."""
@@ -42,8 +43,8 @@ class Record:
             self.forget()
             if self._entry.resize(len(text)):
                 # The checksum makes it atomic. Of two that write at once, the first is kept.
-                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                with open(os.open(self._entry.folder / "answers", flags, FILE_MODE), "wb") as file:
+                fd = open_file(self._entry.folder / "answers", os.O_WRONLY | os.O_EXCL)
+                with open(fd, "wb") as file:
                     file.write(text)
         except FileExistsError:
             pass

@@ -23,10 +23,9 @@ from typing import NamedTuple
 
 from ..job import Job
 from ..sizes import KiB, MiB, format_size
+from .modes import make_folder, open_file
 
 FORMAT = "v1"
-FOLDER_MODE = 0o770
-FILE_MODE = 0o660
 
 _ENTRY = re.compile(r"[0-9a-f]{32}-([0-9]{1,19})")
 _ENTRY_OVERHEAD = 16 * KiB
@@ -84,9 +83,9 @@ class Store:
             with self._locked():
                 if (folder / "spoiled").exists() and not _evict(folder):
                     return None
-                folder.mkdir(FOLDER_MODE, exist_ok=True)
+                make_folder(folder)
                 fresh = not any(folder.iterdir())
-                fd = os.open(folder / "claim", os.O_RDWR | os.O_CREAT, FILE_MODE)
+                fd = open_file(folder / "claim", os.O_RDWR)
                 self.job.defer(partial(os.close, fd))
                 fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 _write_claim(fd, 0 if fresh else _read_claim(folder, size).nbytes)
@@ -103,14 +102,12 @@ class Store:
                 return entry.size
             # A header takes only its own room, lest `inspect` evict a model.
             wanted = min(entry.size - own, least if least < MiB else max(least, _CLAIM_STEP))
-            claims = sorted(self._claims())
-            used = sum(claim.nbytes + _ENTRY_OVERHEAD for claim in claims)
+            claims = list(self._claims())
+            used = _room_of(claims)
             limit = self.job.config.cache_bytes or (used + shutil.disk_usage(self.folder).free) // 2
             # A file that can never fit evicts nothing for its tensors.
             if least < MiB or entry.size + _ENTRY_OVERHEAD <= limit:
-                for claim in claims:
-                    if used + wanted > limit and _evict(claim.folder):
-                        used -= claim.nbytes + _ENTRY_OVERHEAD
+                used = _evict_down_to(claims, limit - wanted)
             granted = min(wanted, limit - used)
             if granted >= min(least, wanted):
                 _write_claim(entry.fd, own + granted)
@@ -121,6 +118,12 @@ class Store:
         )
         return 0
 
+    def trim(self) -> None:
+        """The size may have been lowered since the last write."""
+        if self.job.config.cache_bytes and self._usable:
+            with suppress(OSError), self._locked():
+                _evict_down_to(list(self._claims()), self.job.config.cache_bytes)
+
     def _claims(self) -> Iterator[_Claim]:
         for name in os.listdir(self.folder):
             if match := _ENTRY.fullmatch(name):
@@ -129,8 +132,9 @@ class Store:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         with self._turn:
-            self.folder.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
-            fd = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, FILE_MODE)
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(self.folder)
+            fd = open_file(self.folder / "lock", os.O_RDWR)
             try:
                 give_up = time.monotonic() + _LOCK_SECONDS
                 while not _try_lock(fd):
@@ -170,7 +174,7 @@ class Entry:
     def spoil(self) -> None:
         """Have the next load start this entry afresh."""
         with suppress(OSError):
-            (self.folder / "spoiled").touch(FILE_MODE)
+            os.close(open_file(self.folder / "spoiled", os.O_WRONLY))
 
 
 def _read_claim(folder: Path, size: int) -> _Claim:
@@ -193,6 +197,19 @@ def _try_lock(fd: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def _room_of(claims: list[_Claim]) -> int:
+    return sum(claim.nbytes + _ENTRY_OVERHEAD for claim in claims)
+
+
+def _evict_down_to(claims: list[_Claim], nbytes: int) -> int:
+    """Least recently used first. Returns the room that the rest take."""
+    used = _room_of(claims)
+    for claim in sorted(claims):
+        if used > nbytes and _evict(claim.folder):
+            used -= _room_of([claim])
+    return used
 
 
 def _evict(folder: Path) -> bool:

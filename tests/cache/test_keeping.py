@@ -246,6 +246,28 @@ def test_the_least_recently_used_goes_first(load, origin, tmp_path, cache):
     assert "".join(name for name in "abacab" if fetches(name)) == "abcb"
 
 
+def test_a_lowered_bound_applies_without_a_write(load, origin, tmp_path, cache):
+    for seed, name in enumerate("ab"):
+        write(model(seed, mib=6), tmp_path / name)
+        load(f"{origin.url}/{name}")
+    fetched(origin)
+    load(f"{origin.url}/a", config={"cache_bytes": 7 * MiB})
+    assert disk_bytes(cache) <= 7 * MiB and not fetched(origin)
+
+
+@pytest.mark.parametrize("mode", [0o2770, 0o750])
+def test_the_group_may_write_where_it_may_write_the_folder(load, url, cache, mode):
+    cache.mkdir()
+    cache.chmod(mode)
+    umask = os.umask(0o022)
+    try:
+        load(url)
+    finally:
+        os.umask(umask)
+    modes = {(path.is_dir(), path.stat().st_mode & 0o7777) for path in cache.rglob("*")}
+    assert modes == {(True, mode), (False, mode & 0o660)}
+
+
 def test_a_model_above_the_bound_still_loads(load, origin, tmp_path, cache, weights):
     write_sharded(weights, tmp_path / "m")
     for _ in range(2):
