@@ -12,6 +12,7 @@ folder = streamer.model_folder(source)
 
 with init_empty_weights():  # Parameters go on meta. Buffers, which no file holds, are computed.
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).eval()
+model.tie_weights()  # That context unties them.
 streamer.load_into(model, source)
 
 tokenizer = AutoTokenizer.from_pretrained(folder)

@@ -1,11 +1,13 @@
 """A load from end to end: resolve, choose, lay out, transfer, hand out."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
 
 from .blocks import Block, lay_out
+from .bridge import run_blocking
 from .caller import on_copies
 from .collector import collector_paused
 from .distributed.agreement import agree
@@ -36,11 +38,13 @@ async def run(
     deliver: Deliver,
     *,
     streaming: bool = False,
+    slabs: bool = True,
     choose: Choose = targets_for,
 ) -> list[str]:
     """Deliver every chosen tensor, and return their names in the checkpoint's order.
 
     `streaming` says that the consumer may drop what it gets, so memory follows its pace.
+    Without `slabs`, each tensor has memory of its own, which goes as soon as it is dropped.
     """
     async with (
         open_job(options.config) as job,
@@ -48,7 +52,7 @@ async def run(
         joined(job, options.group) as ranks,
     ):
         index = await open_index(job, origin, options)
-        targets, mapped, fetched, scattered = await job.run(_sort_out, index, options, choose)
+        targets, mapped, fetched, scattered = await job.run(_sort_out, job, index, options, choose)
         if ranks is not None:
             await job.run(agree, ranks, index, targets, options)
         if options.transform:
@@ -59,7 +63,7 @@ async def run(
         receive = receiver(deliver, options.transform)
         bounded = streaming or options.transform is not None
         # A transform may keep some inputs and drop others, and one kept would hold its whole slab.
-        slabs = options.transform is None
+        slabs = slabs and options.transform is None
         if ranks is not None or scattered:
             route = await job.run(plan_route, job, index, [*fetched, *scattered], checks, ranks)
             await relay(job, route, ranks, receive, bounded=bounded, slabs=slabs)
@@ -70,6 +74,23 @@ async def run(
         if mapped:
             await job.run(deliver_mapped, job, mapped, options, deliver)
         return [target.entry.name for target in targets]
+
+
+@contextmanager
+def preparing(options: Options) -> Iterator[None]:
+    """For work before `run`. The other ranks hear of a failure in it, and do not wait in vain."""
+
+    async def tell(error: Exception) -> None:
+        async with open_job(options.config) as job, joined(job, options.group):
+            raise error
+
+    try:
+        yield
+    except Exception as error:
+        if options.group is not None:
+            with suppress(Exception):
+                run_blocking(tell(error))
+        raise
 
 
 async def collect(origin: Origin, options: Options) -> dict[str, torch.Tensor]:
@@ -92,10 +113,10 @@ async def open_index(job: Job, origin: Origin, options: Options) -> Index:
 
 
 def _sort_out(
-    index: Index, options: Options, choose: Choose
+    job: Job, index: Index, options: Options, choose: Choose
 ) -> tuple[Sequence[Target], Mapped, Sequence[Target], Sequence[Target]]:
     """All the targets, and those to be mapped, fetched whole, and gathered from scattered rows."""
-    targets = choose(sharded(index, options), options)
+    targets = choose(sharded(index, options, job.warn), options)
     # A scattered piece is copied even where it could be mapped, so that it is contiguous.
     scattered = [target for target in targets if isinstance(target.entry, Scattered)]
     whole = [t for t in targets if not isinstance(t.entry, Scattered)] if scattered else targets

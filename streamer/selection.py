@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import NamedTuple
@@ -54,20 +54,22 @@ def targets_for(index: Index, options: Options) -> list[Target]:
         return records(Target, entries, dtypes, repeat(options.device), repeat(None))
 
 
-def sharded(index: Index, options: Options) -> Index:
+def sharded(index: Index, options: Options, warn: Callable[[str], object]) -> Index:
     """The index, with this rank's piece in place of each tensor that `shard` cuts."""
     shard = options.shard
     if shard is None or not shard.dims:
         return index
     rules = [(glob_matcher([glob]), dim) for glob, dim in shard.dims.items()]
     names = [entry.name for entry in index.entries]
-    # What the daemon holds has been through include and exclude, which may leave no match.
-    filtered = options.via is not None and (options.include is not None or options.exclude)
-    if names and not filtered and not any(map(glob_matcher(list(shard.dims)).match, names)):
-        raise OptionError(
+    if names and not any(map(glob_matcher(list(shard.dims)).match, names)):
+        message = (
             f"the shard's dims, {quote_all(list(shard.dims))}, match no tensor of "
             f"{index.files[0].name}, which has {quote_all(names, 3)}; check the patterns"
         )
+        # What the daemon holds has been through include and exclude, which may leave no match.
+        if options.via is None or (options.include is None and not options.exclude):
+            raise OptionError(message)
+        warn(message)
     pieces = {}
     for entry in select(index, options):
         dim = next((dim for glob, dim in rules if glob.match(entry.name)), None)

@@ -14,6 +14,7 @@ from ..dtypes import dtype_name
 from ..errors import FormatError, OptionError, quote
 from ..handout import Batch
 from ..options import Options
+from ..overlap import overlapping
 from ..selection import Target
 from ..sizes import MiB
 from .holders import Contents, Holder, identity, is_plain
@@ -36,6 +37,8 @@ class _Arrival:
     """The checkpoint has other copies of it, which must agree."""
     spare: bool = False
     """It is one of those copies."""
+    overlaps: bool = False
+    """In the checkpoint, it shares bytes with a tensor that the module does not tie to it."""
 
 
 class Filler:
@@ -65,6 +68,8 @@ class Filler:
                 arrival = _Arrival(name, holder, tied=len(copies) > 1, spare=number > 0)
                 self._arrivals[named[name].entry.name] = arrival
                 targets.append(self._aim(named[name], holder, arrival, writable))
+        for stored in overlapping(target.entry for target in targets):
+            self._arrivals[stored].overlaps = True
         for name in self._contents.extra_state.keys() & named.keys():
             target = named[name]
             self._arrivals[target.entry.name] = _Arrival(name)
@@ -80,6 +85,11 @@ class Filler:
             return tensor
         held, dtype = arrival.holder.tensor, tensor.dtype
         result = self._options.transform(arrival.name, tensor)
+        if arrival.holder.distributed and not is_plain(result):
+            raise OptionError(
+                f"transform returned a {type(result).__name__} for {quote(arrival.name)}, which is "
+                "a DTensor; return a plain tensor, and quantise the model after the load"
+            )
         # A subclass may pack its values as it likes.
         if type(result) in (torch.Tensor, nn.Parameter) and (
             result.shape != held.shape
@@ -140,23 +150,24 @@ class Filler:
         if arrival.spare:
             return
         if holder.tensor.is_meta:
-            self._adopted[holder] = self._apart(tensor)
+            self._adopted[holder] = self._apart(tensor, arrival)
         elif memory is not None and (arrival.direct or _same_kind(memory, tensor)):
             if not arrival.direct:
                 settle(memory.copy_(tensor.detach()))
             # So that autograd and compiled code notice the write.
             torch.autograd.graph.increment_version(holder.whole)
         else:
-            holder.replace(self._apart(tensor))
+            holder.replace(self._apart(tensor, arrival))
 
-    def _apart(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _apart(self, tensor: torch.Tensor, arrival: _Arrival) -> torch.Tensor:
         """Free of a transform's graph, and of any tie that only the checkpoint has."""
         if tensor.grad_fn is not None:
             tensor = tensor.detach()
         if is_plain(tensor):
-            if identity(tensor) in self._given:
+            key = tensor.untyped_storage().data_ptr() if arrival.overlaps else identity(tensor)
+            if key in self._given:
                 settle(tensor := tensor.clone())
-            self._given.add(identity(tensor))
+            self._given.add(key)
         return tensor
 
     def _require_agreement(self, arrival: _Arrival, tensor: torch.Tensor) -> None:

@@ -62,7 +62,12 @@ def contents_of(module: nn.Module) -> Contents:
     state = module.state_dict(keep_vars=True)  # First: FSDP puts its DTensors back in a hook.
     modules = dict(module.named_modules(remove_duplicate=False))
     for prefix, owner in modules.items():
-        for attribute, tensor in (owner._parameters | owner._buffers).items():
+        if _is_offloaded(owner):
+            raise OptionError(
+                f"accelerate offloads {quote(prefix or type(owner).__name__)}, and would put its "
+                "old weights back at the next call; load first, and offload after"
+            )
+        for attribute, tensor in [*owner._parameters.items(), *owner._buffers.items()]:
             if tensor is None:
                 continue
             path = _join(prefix, attribute)
@@ -116,6 +121,11 @@ def identity(tensor: torch.Tensor) -> Hashable:
     place = storage.data_ptr() or ("unallocated", storage._cdata)
     layout = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
     return (tensor.device, place, *layout)
+
+
+def _is_offloaded(module: nn.Module) -> bool:
+    hook = getattr(module, "_hf_hook", None)
+    return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
 
 
 def _parameter_like(old: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -70,6 +70,8 @@ def compare(
     if strict and (missing or unexpected):
         faults = {"missing": missing, "unexpected": unexpected} | faults
         fix += ", map names with rename=, or pass strict=False"
+    if strict and missing:
+        fix += "; if the missing ones should be tied, tie them first, as with model.tie_weights()"
     if found := [f"{len(each)} {kind}: {quote_all(each)}" for kind, each in faults.items() if each]:
         raise FormatError(f"{file} does not fit the module: {'; '.join(found)}; {fix}")
     return Report(missing, unexpected)

@@ -46,9 +46,11 @@ def load_into(
     if not (isinstance(rename, Mapping | None) or callable(rename)):
         raise OptionError(f"rename must be a dict or a function, not {type(rename).__name__}")
     sources, asked = parse_source(source), parse_options(options)
-    contents = contents_of(module)
-    _require_no_unsaved_meta(module, contents.holders)
-    devices = place(module, contents.holders, device_map, asked.device, move="device" in options)
+    with pipeline.preparing(asked):
+        contents = contents_of(module)
+        _require_no_unsaved_meta(module, contents.holders)
+        move = "device" in options
+        devices = place(module, contents.holders, device_map, asked.device, move=move)
     filler = Filler(contents, devices, asked)
     report = Report([], [])
 

@@ -1,7 +1,7 @@
 """A ready transformers model from any source."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,10 +10,10 @@ import torch
 from .. import pipeline
 from ..arguments import SourceArgument, parse_source
 from ..bridge import run_blocking
-from ..dtypes import CASTABLE
-from ..errors import FormatError, OptionError, StreamerWarning, quote_all
+from ..dtypes import CASTABLE, dtype_name
+from ..errors import FormatError, OptionError, StreamerWarning, quote, quote_all
 from ..handout import Batch
-from ..index import Index
+from ..index import Entry, Index
 from ..options import LoadArguments, Options, parse_options
 from ..selection import Target, targets_for
 from .recipe import Recipe, read_recipe, refuse_foreign
@@ -21,6 +21,8 @@ from .side_files import model_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+_NEVER_QUANTISED = (torch.bool, torch.int64)  # Masks and counters.
 
 
 def from_pretrained(
@@ -44,14 +46,18 @@ def from_pretrained(
         raise OptionError("from_pretrained takes device or device_map, not both")
     refuse_foreign(options)
     sources, asked = parse_source(source), parse_options(cast(LoadArguments, ours))
-    recipe = read_recipe(model_folder(sources, config=asked.config), model_class, asked, options)
+    with pipeline.preparing(asked):
+        folder = model_folder(sources, config=asked.config)
+        recipe = read_recipe(folder, model_class, asked, options)
+    if asked.transform and not recipe.quantised:
+        asked = replace(asked, transform=_keeping_floats(asked.transform))
     arrived: dict[str, _Arrived] = {}
     file, unused = "", list[str]()
 
     def choose(index: Index, options: Options) -> list[Target]:
         nonlocal file, unused
         file, targets = index.files[0].name, targets_for(index, options)
-        recipe.settle_dtype(target.entry.dtype for target in targets)
+        recipe.settle_dtype(entry.dtype for entry in _as_transformers_reads(index))
         if recipe.quantised:  # Its quantiser needs real values, and knows which to cast.
             return [target._replace(dtype=target.entry.dtype) for target in targets]
         targets, unused = _rehearse(file, recipe, targets, strict=strict)
@@ -64,14 +70,17 @@ def from_pretrained(
         arrived.update((name, _Arrived(tensor, recipe.places)) for name, tensor in batch)
         release()
 
+    def load(options: Options) -> None:
+        # transformers drops what it converts or quantises, and a norm would keep its whole slab.
+        run_blocking(pipeline.run(sources, options, keep, slabs=False, choose=choose))
+
     uncast = replace(asked, dtype=None)
     try:
         try:
             # A daemon would narrow a quantised checkpoint's scales.
-            first = uncast if recipe.quantised else asked
-            run_blocking(pipeline.run(sources, first, keep, choose=choose))
+            load(uncast if recipe.quantised else asked)
         except _CastTooEarly:
-            run_blocking(pipeline.run(sources, uncast, keep, choose=choose))
+            load(uncast)
         model, info = recipe.build(arrived)
     finally:
         for each in arrived.values():
@@ -127,6 +136,28 @@ class _Arrived:
         return tensor.to(device) if self._places else tensor
 
 
+def _as_transformers_reads(index: Index) -> Sequence[Entry]:
+    """It sees a pickle's tensors in their order, and a safetensors file's by name."""
+    if index.format.startswith("torch"):
+        return index.entries
+    return sorted(index.entries, key=lambda entry: (entry.source.name, entry.name))
+
+
+def _keeping_floats(
+    transform: Callable[[str, torch.Tensor], torch.Tensor],
+) -> Callable[[str, torch.Tensor], torch.Tensor]:
+    def checked(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        was_float, result = tensor.dtype in CASTABLE, transform(name, tensor)
+        if was_float and type(result) is torch.Tensor and result.dtype not in CASTABLE:
+            raise OptionError(
+                f"transform returned {dtype_name(result.dtype)} for {quote(name)}, which "
+                "transformers would cast back without its scale; return a tensor subclass"
+            )
+        return result
+
+    return checked
+
+
 def _rehearse(
     file: str, recipe: Recipe, targets: list[Target], *, strict: bool
 ) -> tuple[list[Target], list[str]]:
@@ -134,15 +165,18 @@ def _rehearse(
     wanted = {target.entry.name: _Wanted(target) for target in targets}
     model, info = recipe.rehearse(wanted)
     _require_complete(file, model, info, strict=strict)
+    places = {name: each.target.entry._replace(name="") for name, each in wanted.items()}
+    ties = getattr(model, "all_tied_weights_keys", {})
     chosen = []
-    for each in wanted.values():
-        if each.dtype is None:
+    for name, each in wanted.items():
+        # A tie that the file has too is read, and transformed, under one name.
+        if each.dtype is None or places[name] == places.get(ties.get(name, "")):
             continue
         stored = each.target.entry.dtype
-        if each.dtype in CASTABLE and stored not in CASTABLE and stored is not torch.bool:
+        if each.dtype in CASTABLE and stored not in CASTABLE and stored not in _NEVER_QUANTISED:
             raise FormatError(
-                f"{file} stores {each.target.entry.name!r} as {stored}, but its config.json names "
-                "no quantisation; fetch the config that belongs to these weights"
+                f"{file} stores {name!r} as {stored}, but its config.json names no quantisation "
+                "that transformers knows; fetch the config that belongs to these weights"
             )
         chosen.append(each.target._replace(dtype=each.dtype if stored in CASTABLE else stored))
     return chosen, sorted(info["unexpected_keys"])

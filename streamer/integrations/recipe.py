@@ -4,8 +4,9 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -35,7 +36,14 @@ _REFUSED = {
     **dict.fromkeys(
         ("state_dict", "output_loading_info", "ignore_mismatched_sizes"), "see strict="
     ),
+    **dict.fromkeys(
+        ("tp_plan", "tp_size", "device_mesh", "distributed_config"),
+        "parallelise the model on meta, and use load_into",
+    ),
 }
+# For any other, transformers may fetch a kernel from the Hub.
+_BUILT_IN = (None, "eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
+_BAD_VALUES = (AttributeError, ImportError, OSError, TypeError, ValueError)
 _FOR_DEVICES = ("device_map", "max_memory", "offload_folder", "offload_buffers", "kernel_config")
 # While it builds a model, transformers changes torch's default dtype for the whole process.
 _building = threading.Lock()
@@ -49,10 +57,16 @@ class Recipe:
     dtype: torch.dtype | None
     arguments: dict[str, Any]
 
-    @property
+    @cached_property
     def quantised(self) -> bool:
+        """transformers ignores a method that it does not know, and so the weights' scales."""
+        from transformers.quantizers.auto import AutoHfQuantizer
+
         stored = getattr(self.config.get_text_config(decoder=True), "quantization_config", None)
         stored = stored or getattr(self.config, "quantization_config", None)
+        if stored and isinstance(stored, dict):
+            with self._blaming_values(*_BAD_VALUES), _silenced():
+                stored = cast(Any, AutoHfQuantizer).supports_quant_method(stored)
         return bool(stored or self.arguments.get("quantization_config"))
 
     @property
@@ -68,22 +82,30 @@ class Recipe:
     def rehearse(self, state: Mapping[str, object]) -> Built:
         """Build from tensors on `meta`, without the steps that need a real device."""
         arguments = {k: v for k, v in self.arguments.items() if k not in _FOR_DEVICES}
-        with _building, _silenced():
-            try:
-                return self._call(state, arguments | {"use_kernels": False})
-            except (ArithmeticError, AssertionError, LookupError, RuntimeError) as error:
-                # Nothing is allocated or read here, so these come from the config's values.
-                raise FormatError(
-                    f"transformers cannot build {self.model_class.__name__} from "
-                    f"{self.folder / 'config.json'}: {type(error).__name__} "
-                    f"{quote(str(error), 300)}; check its values, or upgrade transformers"
-                ) from error
+        # Nothing is allocated or read here, so these too come from the config's values.
+        faults = (*_BAD_VALUES, ArithmeticError, AssertionError, LookupError, RuntimeError)
+        with _building, _silenced(), self._blaming_values(*faults):
+            return self._call(state, arguments | {"use_kernels": False})
 
     def build(self, state: Mapping[str, object]) -> Built:
-        with _building, _no_progress_bar():
+        with _building, _no_progress_bar(), self._blaming_values(*_BAD_VALUES):
             model, info = self._call(state, self.arguments)
         model.name_or_path = model.config.name_or_path = str(self.folder)
         return model, info
+
+    @contextmanager
+    def _blaming_values(self, *faults: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except faults as error:
+            if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
+                raise  # The caller's, as from any other function.
+            raise FormatError(
+                f"transformers cannot build {self.model_class.__name__} from "
+                f"{self.folder / 'config.json'}: {type(error).__name__} "
+                f"{quote(str(error), 300)}; check its values and your arguments, or upgrade "
+                "transformers"
+            ) from error
 
     def _call(self, state: Mapping[str, object], arguments: dict[str, Any]) -> Built:
         try:
@@ -102,7 +124,7 @@ class Recipe:
             raise FormatError(
                 f"transformers cannot convert the weights of {self.folder} for "
                 f"{self.model_class.__name__}; look for a missing or misshapen one, such as an "
-                "expert's, with `streamer inspect`"
+                "expert's, with `streamer inspect`, and leave experts out of any transform"
             ) from None
         return built
 
@@ -158,11 +180,11 @@ def _read_config(
             "from a source, import its class and pass model_class="
         ) from None
     for name in ("attn_implementation", "experts_implementation"):
-        kernel = getattr(config, f"_{name}", None)
-        if name not in arguments and "/" in str(kernel):
+        kernels = [getattr(part, f"_{name}", None) for part in _parts_of(config)]
+        if name not in arguments and (foreign := [it for it in kernels if it not in _BUILT_IN]):
             raise FormatError(
-                f"{folder / 'config.json'} asks for code from the Hub ({quote(kernel)}), which is "
-                f"never run on a source's word; pass {name}="
+                f"{folder / 'config.json'} asks for {quote(foreign[0])}, which may be code from "
+                f"the Hub, and that is never run on a source's word; pass {name}="
             )
     stored = getattr(config, "quantization_config", None)
     if isinstance(stored, dict) and stored.get("quant_method") == "torchao":
@@ -173,6 +195,12 @@ def _read_config(
     for name in ("trust_remote_code", "name_or_path", "_from_auto"):
         rest.pop(name, None)
     return config, rest | held_back
+
+
+def _parts_of(config: Any) -> Iterator[Any]:
+    yield config
+    for name in getattr(config, "sub_configs", ()):
+        yield from _parts_of(getattr(config, name, None))
 
 
 def _read_generation_config(folder: Path, kind: Any) -> Any:

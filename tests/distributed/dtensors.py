@@ -148,6 +148,20 @@ def what_does_not_fit_is_refused(folder, url):
     model.scale = DTensor.from_local(model.scale, line(), [Partial()])
     with pytest.raises(OptionError, match="'scale' has the placements"):
         streamer.load_into(model, folder / "1.safetensors")
+    with pytest.raises(OptionError, match="which is a DTensor"):
+        streamer.load_into(
+            split(Net(0), line()),
+            folder / "1.safetensors",
+            transform=lambda name, tensor: tensor.to_sparse() if name == "up.weight" else tensor,
+        )
+
+
+def a_rank_that_fails_before_its_load_tells_the_others(folder, url):
+    model, group = nn.LazyLinear(1) if dist.get_rank() == 1 else Net(0), dist.group.WORLD
+    with pytest.raises(OptionError, match="is lazy"):
+        streamer.load_into(model, folder / "1.safetensors", group=group)
+    streamer.load_into(model := Net(0), folder / "1.safetensors", group=group)
+    assert_identical(model.state_dict(), Net(1).state_dict())
 
 
 COUNTED = [fsdp_in_place, tensor_parallel_in_a_group, two_dimensions]
@@ -161,6 +175,7 @@ SCENARIOS = [
     replicated_and_sharded,
     outside_the_mesh,
     what_does_not_fit_is_refused,
+    a_rank_that_fails_before_its_load_tells_the_others,
 ]
 
 if __name__ == "__main__":

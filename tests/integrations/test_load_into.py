@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from accelerate import init_empty_weights
+from accelerate import cpu_offload, init_empty_weights
 from torch import nn
 
 import streamer
@@ -402,3 +402,29 @@ def test_a_model_that_the_daemon_keeps_in_a_file_is_not_written_to_either(state,
     streamer.load_into(net, write(newer, tmp_path / "newer.safetensors"))
     assert_identical(net.state_dict(), newer)
     assert_identical(attached, state)
+
+
+def test_an_offloaded_module_is_refused(tmp_path):
+    model = cpu_offload(Net(), execution_device="cpu")
+    with pytest.raises(OptionError, match="accelerate offloads"):
+        streamer.load_into(model, write(Net().state_dict(), tmp_path / "m.safetensors"))
+
+
+@pytest.mark.parametrize("second", [lambda w: w[:4].t(), lambda w: w[2:]])
+def test_views_that_overlap_in_the_file_are_apart_in_the_module(tmp_path, second):
+    def pair():
+        return nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+
+    model, whole, fresh = on_meta(pair), torch.randn(6, 4), pair().state_dict()
+    torch.save(views := {"0.weight": whole[:4], "1.weight": second(whole)}, tmp_path / "m.pt")
+    streamer.load_into(model, tmp_path / "m.pt")
+    assert_identical(model.state_dict(), views)
+    streamer.load_into(model, write(fresh, tmp_path / "m.safetensors"))
+    assert_identical(model.state_dict(), fresh)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module(tmp_path):
+    model, expected = torch.jit.script(nn.Linear(4, 3)), nn.Linear(4, 3).state_dict()
+    streamer.load_into(model, write(expected, tmp_path / "m.safetensors"))
+    assert_identical(model.state_dict(), expected)

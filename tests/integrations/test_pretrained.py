@@ -1,10 +1,14 @@
 """`from_pretrained`, against transformers' own loader."""
 
+import gc
+
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import streamer
+from streamer.devices import HOST
 from streamer.errors import OptionError
 from tests.conftest import hub_model
 from tests.integrations.reference import (
@@ -254,6 +258,11 @@ def test_code_beside_the_weights_is_never_run(tiny, tmp_path):
         ({"hidden_act": "SILU"}, "config.json.*SILU"),
         ({"vocab_size": -1}, "config.json"),
         ({"attn_implementation": "someone/kernel"}, "code from the Hub"),
+        ({"attn_implementation": "flash_attention_2"}, "code from the Hub"),
+        ({"dtype": "int8"}, "cannot build"),
+        ({"architectures": ["BertModel"]}, "cannot build"),
+        ({"quantization_config": {"bits": 4}}, "cannot build"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "cannot build"),
     ],
 )
 def test_bad_configs(tiny, changes, message):
@@ -271,3 +280,54 @@ def test_bad_arguments(tiny):
         streamer.from_pretrained(tiny, device="cpu", device_map="cpu")
     with pytest.raises(TypeError, match="dtyp"):
         streamer.from_pretrained(tiny, dtyp="float16")
+
+
+def test_an_unknown_quantisation_does_not_excuse_narrow_weights(tiny):
+    edit_config(tiny, quantization_config={"quant_method": "modelopt"})
+    assert_same_model(streamer.from_pretrained(tiny), load_reference(tiny))
+    edit_weights(tiny, {DOWN: torch.ones(64, 96).to(torch.float8_e4m3fn)})
+    with pytest.raises(streamer.FormatError, match="no quantisation that transformers knows"):
+        streamer.from_pretrained(tiny)
+
+
+@pytest.mark.parametrize("most, one", [("bfloat16", "float32"), ("float16", "bfloat16")])
+def test_without_a_dtype_in_the_config_it_is_transformers_choice(tiny, most, one):
+    edit_config(tiny, dtype=None)
+    narrow = streamer.load(tiny, dtype=most)
+    edit_weights(tiny, narrow | {DOWN: narrow[DOWN].to(getattr(torch, one))})
+    model = streamer.from_pretrained(tiny)
+    assert model.dtype == getattr(torch, most)
+    assert_same_model(model, load_reference(tiny))
+
+
+def test_a_tie_in_a_pickle_is_transformed_once(tmp_path):
+    folder = save_tiny(tmp_path, tie_word_embeddings=True)
+    state = load_reference(folder).state_dict()
+    torch.save(state, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    model = streamer.from_pretrained(folder, transform=lambda n, t: t * (1 + ("embed" in n)))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert torch.equal(model.lm_head.weight, 2 * state["lm_head.weight"])
+
+
+def test_what_cannot_be_honoured_is_refused(tiny):
+    with pytest.raises(OptionError, match="would cast back"):
+        streamer.from_pretrained(tiny, transform=lambda _, tensor: tensor.to(torch.int8))
+    with pytest.raises(OptionError, match="does not take tp_plan"):
+        streamer.from_pretrained(tiny, tp_plan="auto")
+
+
+def test_the_inputs_of_a_conversion_are_freed(tmp_path, monkeypatch):
+    folder = save_tiny(tmp_path, "Mixtral", num_local_experts=8, intermediate_size=512)
+    blocks, allocate = [], type(HOST).allocate
+
+    def watched(device, nbytes):
+        block = allocate(device, nbytes)
+        blocks.append((StorageWeakRef(block.untyped_storage()), nbytes))
+        return block
+
+    monkeypatch.setattr(type(HOST), "allocate", watched)
+    model = streamer.from_pretrained(folder)
+    gc.collect()
+    kept = sum(nbytes for storage, nbytes in blocks if not storage.expired())
+    assert 0 < kept < sum(parameter.nbytes for parameter in model.parameters()) / 10
