@@ -8,22 +8,30 @@ import socket
 from contextlib import suppress
 from typing import Any
 
-from streamer.errors import ConflictError, DaemonError, StreamerError, UnauthorizedError, quote
+from streamer.errors import (
+    ConflictError,
+    DaemonError,
+    StreamerError,
+    UnauthorizedError,
+    UnreachableError,
+    quote,
+)
 from streamer.share import wire
 
 from .gate import Token
 from .logs import event
 from .model import Model
-from .registry import Registry
+from .residency import Residency
 
 _LONGEST_REQUEST = 16 * 1024
 _REQUEST_SECONDS = 10.0
 
 
 class AttachServer:
-    def __init__(self, registry: Registry, listener: socket.socket, token: Token | None) -> None:
+    def __init__(self, residency: Residency, listener: socket.socket, token: Token | None) -> None:
         self._token = token
-        self._registry = registry
+        self._registry = residency.registry
+        self._instance = residency.instance
         self._listener = listener
 
     async def serve(self) -> None:
@@ -47,6 +55,11 @@ class AttachServer:
             try:
                 async with asyncio.timeout(_REQUEST_SECONDS):
                     request = await _receive_request(connection)
+                if request.get("instance") not in (None, self._instance):
+                    raise UnreachableError(
+                        "the socket here is not that of the daemon at the URL, or the daemon has "
+                        "just restarted; use the URL of the daemon on this machine"
+                    )
                 if self._token and not self._token.matches(request.get("token")):
                     raise UnauthorizedError("attaching needs the token; pass Client(token=...)")
                 await self._lease(connection, await self._model_for(request))

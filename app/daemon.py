@@ -67,7 +67,7 @@ async def _run(settings: Settings, http: socket.socket, attach: socket.socket) -
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.serve([http]))
         chores = [
-            tasks.create_task(AttachServer(residency.registry, attach, token).serve()),
+            tasks.create_task(AttachServer(residency, attach, token).serve()),
             tasks.create_task(residency.holdings.keep_sweeping()),
             tasks.create_task(residency.preloads.run()),
         ]

@@ -6,6 +6,7 @@ that needs no CORS preflight, which cannot be JSON or a DELETE.
 """
 
 import asyncio
+import base64
 import hmac
 import re
 from contextlib import suppress
@@ -61,7 +62,7 @@ class Gate:
             host = _HOST.fullmatch(headers.get("host", ""))
             if host is None or not is_loopback(host[1] or host[2]):
                 return refusal(403, "bad_host", "address the daemon as 127.0.0.1 or localhost")
-        elif not self._token.matches(_bearer(headers)):
+        elif not self._token.matches(_offered(scope, headers)):
             return _unauthorized(scope, headers)
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if method == "POST" and media_type != "application/json":
@@ -69,8 +70,13 @@ class Gate:
         return None
 
 
-def _bearer(headers: Headers) -> str | None:
+def _offered(scope: Scope, headers: Headers) -> str | None:
     scheme, _, value = headers.get("authorization", "").partition(" ")
+    # A source's URL can carry only a password. Browsers repeat those unasked, so only for reading.
+    reading = scope["method"] in ("GET", "HEAD") and scope["path"].endswith("/model.safetensors")
+    if scheme.lower() == "basic" and reading:
+        with suppress(ValueError):
+            return base64.b64decode(value).decode().partition(":")[2]
     return value.strip() if scheme.lower() == "bearer" else None
 
 

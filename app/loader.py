@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from weakref import WeakValueDictionary
 
 from streamer.config import Config
 from streamer.errors import (
@@ -17,6 +18,7 @@ from streamer.errors import (
     IntegrityError,
     SourceError,
     StreamerError,
+    UnreachableError,
     error_for,
     quote,
 )
@@ -24,11 +26,13 @@ from streamer.index import Index
 from streamer.job import Job, open_job
 from streamer.share.resident import Layout, fill_resident
 from streamer.sizes import KiB
+from streamer.sources.urls import redact
 
 from .holdings import Holding, Holdings
 from .logs import event
-from .model import Facts, Label, Loading, Model
+from .model import Enquiry, Facts, Label, Loading, Model
 from .peers.taking import Peers
+from .placement import Placement
 from .registry import Registry
 from .room import Room
 from .schema import LoadRequest
@@ -64,6 +68,7 @@ class Loader:
         self._max_loads = max_loads
         self._order = itertools.count(1)
         self._resolving = asyncio.Semaphore(_RESOLUTIONS)
+        self._resolving_at: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._transferring = asyncio.Semaphore(TRANSFERS)
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -71,7 +76,7 @@ class Loader:
     async def start(self, request: LoadRequest, order: int | None = None) -> Label:
         """Returns once the model has an id and room. It loads whatever becomes of the caller."""
         if self._closed:
-            raise BusyError("the daemon is stopping; try again once it is back")
+            raise UnreachableError("the daemon is stopping; try again once it is back")
         if len(self._tasks) >= self._max_loads:
             raise BusyError(
                 f"{len(self._tasks)} loads are running or queued; try again, or raise --max-loads"
@@ -101,11 +106,14 @@ class Loader:
         try:
             try:
                 async with self._job(request) as job:
-                    async with self._resolving:
-                        placement, index, layout, facts = await study(job, request)
+                    enquiry = Enquiry(name=request.name, order=order, task=_this_task())
+                    with self._registry.enquiring(enquiry):
+                        placement, index, layout, facts = await self._study(job, request)
+                    self._registry.require_nameable(enquiry, facts.id)
                     model = self._registry.live(facts.id)
                     if model is None:
-                        model = own = Model(facts=facts, tier=placement.tier, loading=_loading(job))
+                        loading = Loading(job.meter, enquiry.task)
+                        model = own = Model(facts=facts, tier=placement.tier, loading=loading)
                     elif model.loading is not None:
                         _keep_spare(model.loading, request)
                     name = request.name or facts.id
@@ -153,6 +161,15 @@ class Loader:
         finally:
             guard.release()
 
+    async def _study(
+        self, job: Job, request: LoadRequest
+    ) -> tuple[Placement, Index, Layout, Facts]:
+        """One silent server takes only half the turns, so that others' loads go on."""
+        server = "/".join(redact(request.sources[0]).split("/")[:3])
+        share = self._resolving_at.setdefault(server, asyncio.Semaphore(_RESOLUTIONS // 2))
+        async with share, self._resolving:
+            return await study(job, request)
+
     async def _fill(
         self,
         job: Job,
@@ -184,8 +201,7 @@ class Loader:
             try:
                 async with self._job(request) as job:
                     loading.meter = job.meter
-                    async with self._resolving:
-                        _, index, layout, facts = await study(job, request)
+                    _, index, layout, facts = await self._study(job, request)
                     if facts.id != model.id:
                         raise IntegrityError(
                             f"{quote(facts.source, 300)} changed during the load; load it again"
@@ -209,10 +225,10 @@ class Loader:
         )
 
 
-def _loading(job: Job) -> Loading:
+def _this_task() -> asyncio.Task[None]:
     task = asyncio.current_task()
     assert task is not None
-    return Loading(job.meter, task)
+    return task
 
 
 def _way(request: LoadRequest) -> object:

@@ -20,6 +20,8 @@ class Facts:
 
     id: str
     source: str | list[str]
+    origin: str
+    """As `LoadRequest.origin`."""
     device: str
     """Where clients get the tensors."""
     gpu_uuid: str | None
@@ -66,6 +68,18 @@ class Model:
 
 
 @dataclass(eq=False, kw_only=True)
+class Enquiry:
+    """A request for a name, while its headers are being read and it has no model yet."""
+
+    name: str | None
+    order: int
+    task: asyncio.Task[None]
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    overtaken_by: str | None = None
+    """The id that a later request has put under the name."""
+
+
+@dataclass(eq=False, kw_only=True)
 class Label:
     name: str
     model: Model
@@ -83,12 +97,12 @@ class Label:
     @property
     def error(self) -> StreamerError | None:
         if self.cancelled:
-            return ConflictError(f"the load of {quote(self.name)} was cancelled")
+            return ConflictError(f"the load of {quote(self.name)} was cancelled or overtaken")
         return self.model.error and error_for(self.model.error.code, str(self.model.error))
 
     def answers_to(self, request: LoadRequest) -> bool:
         """Whether that request would put this name on some version of this model's source."""
-        same_source = self.model.facts.source == request.shown
+        same_source = self.model.facts.origin == request.origin
         return same_source and self.name == (request.name or self.model.id)
 
     async def outcome(self) -> None:

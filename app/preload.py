@@ -15,6 +15,8 @@ from .state import Adopted
 
 ADOPTED = -1
 """The order of an adopted name: before the preloads and every request."""
+_PRELOADED = 0
+"""Before every request, so that a late retry takes no name from one."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
 
 
@@ -26,32 +28,47 @@ class Preloads:
         self.waiting = len(requests)
 
     async def run(self) -> None:
-        await asyncio.gather(*map(self._insist, self._requests))
-        event("ready")
+        async with asyncio.TaskGroup() as attempts:
+            served = [asyncio.Event() for _ in self._requests]
+            for request, done in zip(self._requests, served, strict=True):
+                attempts.create_task(self._insist(request, done))
+            for done in served:
+                await done.wait()
+            event("ready")
 
-    async def _insist(self, request: LoadRequest) -> None:
+    async def _insist(self, request: LoadRequest, served: asyncio.Event) -> None:
         """A store may come back and a volume may fill, so never give up."""
-        pause = _FIRST_PAUSE
-        while True:
+        pause, reached, standing_in = _FIRST_PAUSE, False, False
+        while not self._registry.overtaker(request.name, _PRELOADED):
+            if standing_in and not self._adopted_for(request):
+                break  # A request has dealt with that name meanwhile.
             try:
-                # Before every request in order, so that a late retry takes no name from one.
-                await (await self._loader.start(request, order=0)).outcome()
+                label = await self._loader.start(request, _PRELOADED)
+                reached = True  # Whatever fails now, the adopted model is not the source's latest.
+                await label.outcome()
                 self._registry.unpin(self._adopted_for(request))
                 break
             except BudgetError:
                 # Its new version, or its headers, can have the room of the adopted one.
                 self._registry.unpin(self._adopted_for(request))
-            except StreamerError as error:
+                standing_in = False
+            except NotAllowedError:
+                pass
+            except SourceError:
                 # While a source is out of reach, what an earlier daemon had from it will do.
-                unreached = isinstance(error, SourceError) and not isinstance(
-                    error, NotAllowedError
-                )
-                if unreached and self._adopted_for(request):
+                if not (reached or standing_in) and self._adopted_for(request):
+                    standing_in = True
                     event("preload_adopted", logging.WARNING, source=request.shown)
-                    break
+                    self._count(served)
+            except StreamerError:
+                pass
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-        self.waiting -= 1
+        self._count(served)
+
+    def _count(self, served: asyncio.Event) -> None:
+        self.waiting -= not served.is_set()
+        served.set()
 
     def _adopted_for(self, request: LoadRequest) -> list[Label]:
         """What an earlier daemon pinned from that source, and no load has confirmed since."""

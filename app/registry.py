@@ -5,11 +5,11 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from streamer.errors import ConflictError, StreamerError, UnknownModelError, quote
+from streamer.errors import ConflictError, OptionError, StreamerError, UnknownModelError, quote
 
 from .holdings import Holding, Holdings
 from .logs import event
-from .model import Label, Model
+from .model import Enquiry, Label, Model
 
 _FAILURES_KEPT = 100
 
@@ -24,6 +24,7 @@ class Registry:
         self.on_change: Callable[[list[Label]], None] = lambda _: None
         self._holdings = holdings
         self._labels: list[Label] = []
+        self._enquiries: list[Enquiry] = []
         self._unwinding: set[asyncio.Task[None]] = set()
 
     @property
@@ -53,6 +54,8 @@ class Registry:
         return max(self._matching(name), key=lambda it: (it.model is alive, it.order))
 
     async def when_ready(self, name: str) -> Label:
+        while (enquiries := self._enquiring(name)) and not self._labelled(name):
+            await enquiries[0].ended.wait()
         while (label := self.find(name)).model.state != "ready":
             await label.settled.wait()
             if not self._goes_on(name, label):
@@ -83,6 +86,31 @@ class Registry:
             finally:
                 model.leases -= 1
                 model.last_used = time.monotonic()
+
+    @contextmanager
+    def enquiring(self, enquiry: Enquiry) -> Iterator[None]:
+        """Meanwhile its name can be waited for and unloaded."""
+        enquiry.overtaken_by = self.overtaker(enquiry.name, enquiry.order)
+        self._enquiries.append(enquiry)
+        try:
+            yield
+        finally:
+            self._enquiries.remove(enquiry)
+            enquiry.ended.set()
+
+    def overtaker(self, name: str | None, order: int) -> str | None:
+        """The id of the ready model that a later request has put under a name."""
+        later = (it.model for it in self._labels if it.name == name and it.order > order)
+        return next((model.id for model in later if model.state == "ready"), None)
+
+    def require_nameable(self, enquiry: Enquiry, model_id: str) -> None:
+        if enquiry.name in {model.id for model in self.models} - {model_id}:
+            raise OptionError(f"{quote(enquiry.name)} is another model's id; choose another name")
+        if enquiry.overtaken_by not in (None, model_id):
+            raise ConflictError(
+                f"a later request has given {quote(enquiry.name)} to the model "
+                f"{enquiry.overtaken_by}; load again to take the name back"
+            )
 
     def label(self, model: Model, name: str, order: int, pin: bool | None = None) -> Label:
         """Without `pin`, a name stays as pinned as it was."""
@@ -133,9 +161,11 @@ class Registry:
     def evict(self, model: Model) -> None:
         self._remove(self._on(model), "evicted")
 
-    async def unload(self, name: str, *, force: bool = False) -> Label:
+    async def unload(self, name: str, *, force: bool = False) -> Label | None:
         """Take a name off, or every name off an id. Returns once the memory is let go."""
-        labels, shown = self._matching(name), self.find(name)
+        enquiries = self._enquiring(name)
+        labels = self._labelled(name) if enquiries else self._matching(name)
+        shown = self.find(name) if labels else None
         for model in {label.model for label in labels}:
             if model.clients and not force and set(self._on(model)) <= set(labels):
                 raise ConflictError(
@@ -143,6 +173,8 @@ class Registry:
                     "tensors, or force it (they keep what they have)"
                 )
         self._remove(labels)
+        for enquiry in enquiries:
+            self._cancel(enquiry.task)
         await self.settle()
         return shown
 
@@ -152,13 +184,17 @@ class Registry:
             await asyncio.wait(set(self._unwinding))
         await self._holdings.settle()
 
+    def _enquiring(self, name: str) -> list[Enquiry]:
+        return [enquiry for enquiry in self._enquiries if enquiry.name == name]
+
+    def _labelled(self, name: str) -> list[Label]:
+        by_id = [label for label in self._labels if label.model.id == name]
+        return by_id or [label for label in self._labels if label.name == name]
+
     def _matching(self, name: str) -> list[Label]:
-        labels = [label for label in self._labels if label.model.id == name] or [
-            label for label in self._labels if label.name == name
-        ]
-        if not labels:
-            raise UnknownModelError(f"no model is called {quote(name)}; see `streamer ls`")
-        return labels
+        if labels := self._labelled(name):
+            return labels
+        raise UnknownModelError(f"no model is called {quote(name)}; see `streamer ls`")
 
     def _on(self, model: Model) -> list[Label]:
         return [label for label in self._labels if label.model is model]
@@ -169,7 +205,13 @@ class Registry:
 
     def _take_name(self, label: Label) -> None:
         label.settled.set()
-        rivals = [it for it in self._labels if it.name == label.name and it.model.state == "ready"]
+        same_name = [it for it in self._labels if it.name == label.name]
+        rivals = [it for it in same_name if it.model.state == "ready"]
+        # Earlier requests end here, or one could evict these weights and then take their name.
+        rivals += [it for it in same_name if it.model.loading and it.order < label.order]
+        for enquiry in self._enquiring(label.name):
+            if enquiry.order < label.order:
+                enquiry.overtaken_by = label.model.id
         self._remove(sorted(rivals, key=lambda it: it.order)[:-1], "replaced")
 
     def _remove(self, labels: list[Label], why: str = "unloaded") -> None:
@@ -183,7 +225,9 @@ class Registry:
                 self._holdings.release(model.holding)
                 event(why, id=model.id, bytes=model.facts.bytes)
             elif model.loading is not None:
-                task = model.loading.task
-                task.cancel()
-                self._unwinding.add(task)
-                task.add_done_callback(self._unwinding.discard)
+                self._cancel(model.loading.task)
+
+    def _cancel(self, task: asyncio.Task[None]) -> None:
+        task.cancel()
+        self._unwinding.add(task)
+        task.add_done_callback(self._unwinding.discard)

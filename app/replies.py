@@ -25,6 +25,7 @@ _STATUSES: dict[type[errors.StreamerError], int] = {
     errors.ConflictError: 409,
     errors.BusyError: 429,
     errors.SourceError: 502,
+    errors.UnreachableError: 503,
     errors.BudgetError: 507,
 }
 

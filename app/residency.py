@@ -1,9 +1,10 @@
 """The parts that hold models, put together from the settings."""
 
 import logging
+import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from streamer.config import Config
@@ -35,6 +36,7 @@ class Residency:
     loader: Loader
     preloads: Preloads
     metrics: Metrics
+    instance: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
 async def assemble(settings: Settings) -> Residency:

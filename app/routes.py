@@ -76,10 +76,10 @@ def _add_model_routes(app: FastAPI, residency: Residency) -> None:
         return JsonReply(status_to_json(registry.find(name).status()))
 
     @app.delete("/models/{name:path}")
-    async def unload(name: str, force: bool = False) -> dict[str, str]:
+    async def unload(name: str, force: bool = False) -> dict[str, str | None]:
         """Cancel or unload: 409 while clients are attached, unless forced."""
         label = await registry.unload(name, force=force)
-        return {"id": label.model.id, "name": label.name}
+        return {"id": label.model.id, "name": label.name} if label else {"id": None, "name": name}
 
 
 def _add_operator_routes(app: FastAPI, residency: Residency, socket_path: str) -> None:
@@ -87,7 +87,11 @@ def _add_operator_routes(app: FastAPI, residency: Residency, socket_path: str) -
     async def health() -> Health:
         """Liveness, and where the attach socket is."""
         return Health(
-            status="ok", version=streamer.__version__, protocol=PROTOCOL, socket=socket_path
+            status="ok",
+            version=streamer.__version__,
+            protocol=PROTOCOL,
+            socket=socket_path,
+            instance=residency.instance,
         )
 
     @app.get("/readyz", responses={503: {"model": Failure}})

@@ -1,10 +1,12 @@
 """The bodies of the HTTP API."""
 
+import hashlib
+import json
 from typing import Annotated
 
 from pydantic import AfterValidator, Base64Bytes, BaseModel, ConfigDict, Field, SecretStr
 
-from streamer.sources.urls import redact
+from streamer.sources.urls import redact, scheme_of, unsigned
 
 Text = Annotated[str, Field(min_length=1, max_length=8192)]
 
@@ -51,6 +53,12 @@ class LoadRequest(BaseModel):
         return redact(source) if isinstance(source, str) else [redact(name) for name in source]
 
     @property
+    def origin(self) -> str:
+        """Unlike `shown`, tells sources apart by their queries, so it is only a digest."""
+        plain = [unsigned(it) if scheme_of(it) in ("http", "https") else it for it in self.sources]
+        return hashlib.sha256(json.dumps(plain).encode()).hexdigest()
+
+    @property
     def secret(self) -> str | bytes | None:
         return self.key_base64 if self.key is None else self.key.get_secret_value()
 
@@ -70,3 +78,4 @@ class Health(BaseModel):
     version: str
     protocol: int
     socket: str
+    instance: str = Field(description="Tells this run of this daemon from every other.")

@@ -15,7 +15,7 @@ from streamer.config import Config
 from streamer.daemon_api import read_token
 from streamer.errors import OptionError
 from streamer.sizes import parse_size
-from streamer.sources.urls import origin_of, scheme_of
+from streamer.sources.urls import expand_home, origin_of, scheme_of
 
 from .schema import LoadRequest
 
@@ -42,7 +42,7 @@ def _preload(text: object) -> dict[str, object]:
     named = _NAMED.fullmatch(text)
     name, source = named.groups() if named else (None, text)
     if not scheme_of(source):
-        source = os.path.join(os.getcwd(), os.path.expanduser(source))
+        source = os.path.join(os.getcwd(), expand_home(source))
     return {"source": source, "name": name, "pin": True, "wait": False}
 
 

@@ -26,6 +26,7 @@ async def study(job: Job, request: LoadRequest) -> tuple[Placement, Index, Layou
     facts = Facts(
         id=await job.run(model_id, index, options, placement.device),
         source=request.shown,
+        origin=request.origin,
         device=placement.device,
         gpu_uuid=placement.gpu_uuid,
         bytes=layout.tensor_bytes,

@@ -13,11 +13,11 @@ from .arguments import SourceArgument, parse_source
 from .bridge import run_blocking
 from .config import Config
 from .daemon_api import DaemonApi
-from .errors import DaemonError, OptionError, StreamerWarning, error_for
+from .errors import OptionError, StreamerWarning, error_for
 from .job import Job, open_job
 from .progress import Progress, listener
 from .share.wire import Grant, request_grant
-from .sources.urls import scheme_of
+from .sources.urls import expand_home, scheme_of
 from .stats import Stats
 from .status import ModelStatus, status_from_json
 
@@ -61,13 +61,13 @@ class AsyncClient:
         progress = fields.pop("progress", None)
         body = _load_body(source, fields)
         if not progress:
-            status = status_from_json(await self._call("POST", "/load", body))
+            status = self._status(await self._call("POST", "/load", body))
         elif progress is not True and not callable(progress):
             raise OptionError(f"progress must be True or a function, not {type(progress).__name__}")
         elif not body.get("wait", True):
             raise OptionError("progress follows a load to its end, so it cannot go with wait=False")
         else:
-            begun = status_from_json(await self._call("POST", "/load", body | {"wait": False}))
+            begun = self._status(await self._call("POST", "/load", body | {"wait": False}))
             with listener(progress) as report:
                 status = await self._follow(begun, report)
         for message in status.warnings:
@@ -87,10 +87,12 @@ class AsyncClient:
             return await _copy_grant(grant, to)
 
     async def models(self) -> list[ModelStatus]:
-        return [status_from_json(body) for body in await self._call("GET", "/models")]
+        if not isinstance(bodies := await self._call("GET", "/models"), list):
+            raise self._api.not_a_daemon()
+        return [self._status(body) for body in bodies]
 
     async def status(self, name: str) -> ModelStatus:
-        return status_from_json(await self._call("GET", _model_path(name)))
+        return self._status(await self._call("GET", _model_path(name)))
 
     async def unload(self, name: str, *, force: bool = False) -> None:
         await self._call("DELETE", _model_path(name) + ("?force=true" if force else ""))
@@ -119,7 +121,7 @@ class AsyncClient:
                     report(status.stats)
                 if status.state == "ready":
                     return status
-                latest = status_from_json(await job.run(next, events))
+                latest = self._status(await job.run(next, events))
                 told = tuple(dict.fromkeys(status.warnings + latest.warnings))
                 status = replace(latest, name=status.name, pinned=status.pinned, warnings=told)
 
@@ -130,14 +132,22 @@ class AsyncClient:
         _require_text("name", name)
         if model_id is not None:
             _require_text("id", model_id)
-        path = self._socket or self._advertised_socket(job)
-        return request_grant(job, path, name, model_id, self._api.token)
+        # Every pod's daemon may advertise the same path, so the socket must be the right one's.
+        path, instance = (self._socket, None) if self._socket else self._advertised_socket(job)
+        token = self._api.token
+        return request_grant(job, path, name=name, id=model_id, token=token, instance=instance)
 
-    def _advertised_socket(self, job: Job) -> str:
+    def _advertised_socket(self, job: Job) -> tuple[str, str | None]:
         health = self._api.call(job, "GET", "/healthz")
         if not isinstance(health, dict) or not isinstance(health.get("socket"), str):
-            raise DaemonError(f"{self._api.name} is not a streamer daemon; check the URL")
-        return str(health["socket"])
+            raise self._api.not_a_daemon()
+        return health["socket"], health.get("instance")
+
+    def _status(self, body: Any) -> ModelStatus:
+        try:
+            return status_from_json(body)
+        except (TypeError, AttributeError):
+            raise self._api.not_a_daemon() from None
 
 
 class Client:
@@ -230,7 +240,7 @@ def _load_body(source: SourceArgument, fields: LoadFields) -> dict[str, Any]:
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
     # The daemon has a working folder and a home of its own.
     sources = [
-        name if scheme_of(name) else os.path.join(os.getcwd(), os.path.expanduser(name))
+        name if scheme_of(name) else os.path.join(os.getcwd(), expand_home(name))
         for name in parse_source(source)
     ]
     body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}

@@ -8,12 +8,11 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from .errors import DaemonError, OptionError, StreamerError, UnreachableError, error_for
 from .job import Job
 from .share import wire
-from .sources.urls import origin_of, redact
+from .sources.urls import origin_of, redact, request_target
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 
@@ -45,7 +44,7 @@ class DaemonApi:
         token = token or read_token(os.environ.get("STREAMER_TOKEN_FILE"))
         self.token = token and _as_token(token, "token")
         self._origin = origin_of(url)
-        self._prefix = urlsplit(url).path.rstrip("/")
+        self._prefix = request_target(url).partition("?")[0].rstrip("/")
 
     def call(self, job: Job, method: str, path: str, body: object = None) -> Any:
         """Waits for as long as the daemon shows signs of life."""
@@ -59,6 +58,9 @@ class DaemonApi:
                 if line.startswith(b"data:") and line.endswith(b"\n"):
                     yield self._parse(line.removeprefix(b"data:"))
             raise ConnectionResetError("it stopped in mid-load")
+
+    def not_a_daemon(self) -> DaemonError:
+        return DaemonError(f"{self.name} is not a streamer daemon; check the URL")
 
     @contextmanager
     def _response(
@@ -95,7 +97,7 @@ class DaemonApi:
         try:
             return json.loads(text)
         except ValueError:
-            raise DaemonError(f"{self.name} is not a streamer daemon; check the URL") from None
+            raise self.not_a_daemon() from None
 
     def _failure(self, status: int, text: bytes) -> StreamerError:
         try:

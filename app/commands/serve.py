@@ -1,5 +1,7 @@
 """`streamer serve`."""
 
+import os
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +43,9 @@ def serve(
     from ..settings import read_settings
 
     settings = read_settings(**flags)
+
+    # Process 1 ignores a signal that it has no handler for, and importing torch takes seconds.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
     from .. import daemon
 

@@ -84,13 +84,13 @@ def error_frame(code: str, message: str) -> bytes:
     return frame(json.dumps({"protocol": PROTOCOL, "code": code, "message": message}).encode())
 
 
-def request_grant(job: Job, path: str, name: str, model_id: str | None, token: str | None) -> Grant:
+def request_grant(job: Job, path: str, **request: str | None) -> Grant:
     """Blocks while the model is still loading, for as long as the daemon shows signs of life."""
     lease = Lease()
     fds: list[int] = []
     try:
         with job.waking(lambda: interrupt(lease.socket)):
-            _ask(lease.socket, path, name=name, id=model_id, token=token)
+            _ask(lease.socket, path, **request)
             while stays_quiet(lease.socket):
                 _probe(job, path)
             manifest = _parse_manifest(_receive_frame(lease.socket, fds))

@@ -1,19 +1,18 @@
 """From a source string to the store that it names."""
 
-import os
 from urllib.parse import unquote
 
 from ..errors import OptionError, quote
 from ..job import Job
 from .base import Location
 from .local import LocalLocation
-from .urls import redact, scheme_of
+from .urls import expand_home, redact, scheme_of
 
 
 def locate(job: Job, source: str) -> Location:
     scheme = scheme_of(source)
     if scheme is None:
-        return LocalLocation(job, os.path.expanduser(source))
+        return LocalLocation(job, expand_home(source))
     if scheme == "file":
         return LocalLocation(job, file_url_path(source))
     if scheme in ("http", "https"):

@@ -1,6 +1,7 @@
 """Taking URLs apart without spoiling their signatures or showing their secrets."""
 
 import base64
+import os
 import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
@@ -28,6 +29,13 @@ class Origin(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def expand_home(path: str) -> str:
+    try:
+        return os.path.expanduser(path)
+    except ValueError:  # No user has such a name. Opening the path says what is wrong with it.
+        return path
+
+
 def scheme_of(source: str) -> str | None:
     match = _URL.match(source)
     return match[1].lower() if match else None
@@ -51,7 +59,7 @@ def refuse_signature(url: str) -> None:
 
 def unsigned(url: str) -> str:
     """What identifies the object behind a URL. It may still hold secrets: hash it."""
-    query = urlsplit(url).query.split("&")
+    query = url.partition("#")[0].partition("?")[2].split("&")
     # In a URL without its signature, a signer's word such as `policy` may well choose the file.
     for signature in _SIGNING.keys() & {pair.partition("=")[0].lower() for pair in query}:
         signing = re.compile(f"({signature}|{_SIGNING[signature]})=", re.IGNORECASE)

@@ -1,5 +1,6 @@
 """The token, `--allow`, `--preload` and the settings."""
 
+import base64
 import secrets
 
 import pytest
@@ -59,6 +60,17 @@ def test_the_token_guards_every_route_but_the_probes(guarded):
     assert (status, page) == (401, guarded.call("GET", "/", headers=BEARER)[1])
     # With a token, the daemon may go by any name.
     assert guarded.call("GET", "/models", headers=BEARER | {"Host": "streamer.test"})[0] == 200
+
+
+def test_a_download_takes_the_token_as_its_urls_password(guarded, folder):
+    streamer.Client(guarded.url, TOKEN).load(folder / "models/m.safetensors", name="m")
+    url = guarded.url.replace("//", "//:{}@") + "/models/m/model.safetensors"
+    assert_identical(streamer.load(url.format(TOKEN)), small_model())
+    with pytest.raises(streamer.SourceError, match="denied"):
+        streamer.load(url.format("wrong"))
+    basic = {"Authorization": "Basic " + base64.b64encode(f":{TOKEN}".encode()).decode()}
+    assert guarded.call("DELETE", "/models/m/model.safetensors", headers=basic)[0] == 401
+    assert guarded.call("GET", "/models", headers=basic)[0] == 401
 
 
 def test_the_token_guards_the_socket(guarded, folder, monkeypatch):

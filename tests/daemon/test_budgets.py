@@ -188,6 +188,8 @@ def test_headers_and_keys_need_room_too(start, sized, tmp_path):
         with pytest.raises(streamer.BudgetError, match=rf"besides its weights, .*{path.name}"):
             # With one tensor, the plan needs nothing, so it is the header that is refused.
             client.load(path, include="layers.0.*")
+    with pytest.raises(streamer.BudgetError, match="besides its weights"):
+        client.load([tmp_path / f"absent-{n}" for n in range(1000)])  # Before any is opened.
     client.load(tmp_path / "m.safetensors", name="m", pin=False)
     with pytest.raises(streamer.BudgetError, match="besides its weights"):
         client.load(tmp_path / "secret.tensors", key="words")

@@ -137,6 +137,62 @@ def test_the_later_request_keeps_the_name_whichever_ends_last(client, origin, si
     assert_identical(client.attach("m"), quick)
 
 
+def hold_headers(origin):
+    """Returns the requests that wait for the origin's `gate`."""
+    waiting = []
+    origin.meddle = lambda answer: (waiting.append(answer), origin.gate.wait(60))
+    return waiting
+
+
+@pytest.mark.parametrize("stage", ["headers", "tensors"])
+def test_an_overtaken_request_cannot_take_the_name_back(client, origin, sized, stage):
+    (slow_path, _), (quick_path, _) = sized("slow", 3), sized("quick", 3)
+    waiting = hold_headers(origin) if stage == "headers" else origin.hold_tensors()
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(client.load, f"{origin.url}/{slow_path.name}", name="m")
+        wait_until(lambda: waiting or client.models())
+        client.load(quick_path, name="m")
+        client.load(sized("other", 1)[0], name="other")
+        client.unload(client.status("m").id)  # As an eviction would.
+        origin.gate.set()
+        with pytest.raises(streamer.errors.ConflictError, match=r"overtaken|later request"):
+            slow.result()
+    assert names(client) == ["other"]
+
+
+def test_a_name_can_be_awaited_and_unloaded_while_its_headers_are_read(client, origin, sized):
+    path, tensors = sized("m", 1)
+    waiting = hold_headers(origin)
+    with ThreadPoolExecutor() as threads:
+        loads = [threads.submit(client.load, f"{origin.url}/{path.name}?{n}", name=n) for n in "ab"]
+        wait_until(lambda: len({answer.request.path for answer in waiting}) == 2)
+        attaching = threads.submit(client.attach, "a")
+        client.unload("b")
+        with pytest.raises(streamer.DaemonError, match="was cancelled"):
+            loads[1].result()
+        assert not attaching.done()
+        origin.gate.set()
+        assert_identical(attaching.result(), tensors)
+    assert names(client) == ["a"]
+
+
+def test_a_silent_origin_holds_up_no_other(client, origin, checkpoint):
+    waiting = hold_headers(origin)
+    with ThreadPoolExecutor(20) as threads:
+        loads = [threads.submit(client.load, f"{origin.url}/{checkpoint.name}") for _ in range(20)]
+        wait_until(lambda: len(waiting) >= 16)  # Reissues count too, so all have arrived by now.
+        assert client.load(checkpoint).state == "ready"
+        assert not any(load.done() for load in loads)
+        origin.gate.set()
+
+
+def test_a_name_cannot_be_another_models_id(client, sized):
+    first = client.load(sized("first", 1)[0])
+    assert client.load(first.source, name=first.id).id == first.id
+    with pytest.raises(streamer.errors.OptionError, match="another model's id"):
+        client.load(sized("second", 1)[0], name=first.id)
+
+
 def test_a_model_stays_until_its_last_name_goes(client, checkpoint, tensors):
     for name in "abc":
         model = client.load(checkpoint, name=name)

@@ -17,7 +17,7 @@ from streamer_app.holdings import Holding
 from streamer_app.model import Facts, Label, Model
 from streamer_app.state import StateDir
 from tests.daemon.conftest import MiB, names, used
-from tests.rigs.processes import wait_until
+from tests.rigs.processes import run_python, wait_until
 from tests.rigs.tensors import assert_identical, write, write_sparse
 
 
@@ -126,13 +126,74 @@ def test_what_is_adopted_follows_the_new_flags(start, sized, origin, tmp_path):
     assert_identical(client.attach(name), latest)
 
 
+def test_an_adopted_preload_stands_in_only_until_its_source_is_known(
+    start, sized, origin, tmp_path
+):
+    names = ("down", "changed", "requeried")
+    old = {name: sized(name, 2)[1] for name in names}
+
+    def restart(revision):
+        flags = [f"--preload={name}={origin.url}/{name}.safetensors" for name in names]
+        flags[-1] += f"?rev={revision}"
+        return start("--state-dir", tmp_path / "state", *flags)
+
+    daemon, client = restart(1)
+    wait_until(lambda: daemon.call("GET", "/readyz")[0] == 200)
+    daemon.process.kill()
+    daemon.process.wait()
+    new = {name: sized(name, 2, seed=1)[1] for name in names}
+    origin.meddle = lambda a: (a.start or "changed" not in a.path) and a.refuse(403)
+    daemon, client = restart(2)
+    wait_until(lambda: daemon.log.read_text().count('"failed"') >= 6)
+    assert daemon.call("GET", "/readyz")[1]["message"].startswith("2 preloads")
+    assert_identical(client.attach("down"), old["down"])
+    origin.meddle = lambda answer: None
+    wait_until(lambda: daemon.call("GET", "/readyz")[0] == 200)
+    wait_until(lambda: torch.equal(client.attach("down")["w"], new["down"]["w"]))
+    for name in names:
+        assert_identical(client.attach(name), new[name])
+
+
+def test_sigterm_is_caught_before_torch_is_imported():
+    """Process 1 of a container would otherwise ignore it."""
+    script = """
+        import os, signal, sys
+        class Stopper:
+            def find_spec(self, name, *_):
+                if name == "torch":
+                    os.kill(os.getpid(), signal.SIGTERM)
+        sys.meta_path.insert(0, Stopper())
+        from streamer_app.cli import cli
+        cli(["serve", "--port", "0"])
+    """
+    assert run_python(script) == ""  # It requires the exit status 0.
+
+
+def test_a_load_via_a_daemon_that_stops_goes_on_directly(start, sized, origin):
+    daemon, client = start()
+    path, tensors = sized("m", 8)
+    origin.hold_tensors()
+    with pytest.warns(streamer.StreamerWarning, match="directly"), ThreadPoolExecutor(6) as threads:
+        url = f"{origin.url}/{path.name}"
+        loads = [threads.submit(streamer.load, url, via=client) for _ in range(6)]
+        wait_until(lambda: sum(not answer.start for answer in origin.answers) == 6)
+        wait_until(client.models)
+        daemon.process.terminate()
+        daemon.process.wait(20)
+        origin.gate.set()
+        for load in loads:
+            assert_identical(load.result(), tensors)
+
+
 def left_behind(state, change=lambda listing: None):
     """What a new daemon makes of one model that an earlier one recorded."""
     first = StateDir(state)
     segment = first.new_segment(64)
     segment.writable().fill_(7)
     segment.seal(b"[]")
-    facts = Facts(id="i", source="s", device="cpu", gpu_uuid=None, bytes=64, tensors=0, verified=0)
+    facts = Facts(
+        id="i", source="s", origin="o", device="cpu", gpu_uuid=None, bytes=64, tensors=0, verified=0
+    )
     holding = Holding(device=HOST, nbytes=64, size=64, segment=segment, table=b"[]")
     model = Model(facts=facts, tier="host", holding=holding)
     first.record([], [Label(name="m", model=model, order=0)])
@@ -200,6 +261,7 @@ def test_a_full_tmpfs_is_a_clear_refusal(start, origin, tmp_path):
     assert names(client) == ["large"]
 
 
+@pytest.mark.filterwarnings("ignore:.*may be stale")
 def test_the_cache_serves_a_model_whose_origin_is_down(start, origin, sized, tmp_path):
     daemon, client = start("--cache-dir", tmp_path / "cache", "--cache-size", "64MiB")
     path, tensors = sized("m", 3)

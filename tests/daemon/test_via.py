@@ -1,6 +1,7 @@
 """`via=` and `progress=`."""
 
 import asyncio
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -257,3 +258,36 @@ def test_the_caller_gets_the_daemons_warnings(client, tmp_path, progress):
 def test_an_argument_of_the_wrong_type_is_a_typed_error(client, call):
     with pytest.raises(streamer.errors.OptionError):
         call(client)
+
+
+def test_a_socket_of_another_daemon_is_not_used(daemon, client, origin, checkpoint, tmp_path):
+    """As when a URL leads to another pod, whose daemon advertises the same path."""
+    client.load(checkpoint, name="m")
+    health = daemon.call("GET", "/healthz")[1]
+    (tmp_path / "healthz").write_text(json.dumps(health))
+    assert streamer.Client(origin.url).attach("m")
+    (tmp_path / "healthz").write_text(json.dumps(health | {"instance": "another"}))
+    with pytest.raises(streamer.errors.UnreachableError, match="not that of the daemon"):
+        streamer.Client(origin.url).attach("m")
+
+
+@pytest.mark.parametrize("body", ["{}", "[{}]", "[1]", "3"])
+def test_another_json_service_is_no_daemon(origin, body):
+    origin.meddle = lambda answer: answer.refuse(200, body.encode())
+    client = streamer.Client(f"{origin.url}/é")
+    for call in (client.models, lambda: client.status("m"), lambda: client.attach("m")):
+        with pytest.raises(streamer.DaemonError, match="not a streamer daemon"):
+            call()
+
+
+@pytest.mark.parametrize("source", ["~\0", "~\ud800/m"])
+def test_a_home_that_no_user_can_have(daemon, source):
+    assert daemon.call("POST", "/load", {"source": source})[0] in (404, 422)
+    with pytest.raises(streamer.SourceError):
+        streamer.load(source)
+
+
+def test_a_mistyped_shard_pattern_is_not_hidden_by_a_filter(client, checkpoint):
+    shard = streamer.Shard(0, 2, {"*.wieght": 0})
+    with pytest.warns(streamer.StreamerWarning, match="match no tensor"):
+        streamer.load(checkpoint, via=client, exclude=["steps"], shard=shard)
