@@ -8,14 +8,18 @@ import socket
 import ssl
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 from ..errors import SourceError
+from ..sizes import KiB
+from .openssl import Decryptor, decryptor_for
 from .pace import TICK, Watch
 
 _TIMEVAL = struct.pack("ll", 0, int(TICK * 1e6))
+_BATCH = 512 * KiB
+_LONGEST_RECORD = 32 * KiB  # With room to spare. Part of one may have left the socket already.
 
 
 class Wire:
@@ -23,6 +27,7 @@ class Wire:
 
     def __init__(self, family: int, address: Any, watch: Watch) -> None:
         self.watch = watch
+        self._decryptor: Decryptor | None = None
         self._socket = socket.socket(family, socket.SOCK_STREAM)
         try:
             self._connect(address)
@@ -35,6 +40,7 @@ class Wire:
         self._socket = secured = context.wrap_socket(
             self._socket, server_hostname=host, do_handshake_on_connect=False
         )
+        self._decryptor = decryptor_for(secured)
         while True:
             self.watch.judge()
             try:
@@ -50,8 +56,8 @@ class Wire:
         while True:
             self.watch.judge()
             try:
-                if isinstance(self._socket, ssl.SSLSocket):
-                    count = _decrypt_into(self._socket, buffers, whole)
+                if self._decryptor:
+                    count = self._decrypt_into(self._decryptor, buffers, whole)
                 else:
                     # The kernel fills every buffer in one call, with no turn at the GIL between.
                     count = self._socket.recvmsg_into(buffers, 0, socket.MSG_WAITALL * whole)[0]
@@ -73,7 +79,36 @@ class Wire:
         """`http.client` calls this while a last body is still to be read; see `hang_up`."""
 
     def hang_up(self) -> None:
+        if self._decryptor:
+            self._decryptor.close()
         self._socket.close()
+
+    def _decrypt_into(self, source: Decryptor, buffers: Sequence[memoryview], whole: bool) -> int:
+        until, due, total = time.monotonic() + TICK, sum(map(len, buffers)), 0
+        try:
+            for buffer in buffers:
+                while buffer:
+                    count, awaited = source.read(buffer)
+                    buffer, total = buffer[count:], total + count
+                    left = until - time.monotonic()
+                    if not (count or awaited) or (total and (left <= 0 or not whole)):
+                        return total
+                    if left <= 0:
+                        raise TimeoutError
+                    if awaited:
+                        self._wait(awaited, (due - total) * whole, left)
+        except OSError:
+            if not total:  # Otherwise keep these bytes; the next read meets the fault again.
+                raise
+        return total
+
+    def _wait(self, event: int, due: int, seconds: float) -> None:
+        """For a good part of the bytes that are due, since each waking takes the GIL."""
+        least = max(1, min(_BATCH, due - _LONGEST_RECORD))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least)
+        poll = select.poll()
+        poll.register(self._socket, event)
+        poll.poll(seconds * 1000)
 
     def _connect(self, address: Any) -> None:
         self._socket.setblocking(False)
@@ -111,26 +146,6 @@ class _Incoming(io.RawIOBase):
 
     def tell(self) -> int:
         return self._count
-
-
-def _decrypt_into(secured: ssl.SSLSocket, buffers: Sequence[memoryview], whole: bool) -> int:
-    """Each read yields one record of 16 KiB at most, so this loop is as bare as it can be."""
-    read, clock = cast(Callable[[int, memoryview], int], secured.read), time.monotonic
-    until = clock() + TICK * whole
-    total = 0
-    try:
-        for buffer in buffers:
-            filled, size = 0, len(buffer)
-            while filled < size:
-                count = read(size - filled, buffer[filled:])
-                filled += count
-                total += count
-                if not count or clock() >= until:
-                    return total
-    except OSError:
-        if not total:  # Otherwise keep these bytes; the next read meets the fault again.
-            raise
-    return total
 
 
 def tls_context(ca_bundle: str | None) -> ssl.SSLContext:

@@ -140,8 +140,13 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def start_origin(root, handler=None):
+def start_origin(root, handler=None, tls=None):
     with Origin(root, handler) as origin:
+        if tls:
+            origin.url = origin.url.replace("http", "https")
+            origin.socket = tls.wrap_socket(
+                origin.socket, server_side=True, do_handshake_on_connect=False
+            )
         thread = threading.Thread(target=origin.serve_forever, args=(0.01,))
         thread.start()
         try:

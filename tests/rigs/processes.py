@@ -94,34 +94,18 @@ class Nginx:
     certificate: Path
 
 
+def make_certificate(folder):
+    """Writes `cert.pem` and `key.pem`, for 127.0.0.1."""
+    key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout key.pem"
+    subject = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = f"openssl req -x509 {key} {subject} -days 2 -out cert.pem"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+
+
 @contextmanager
 def start_nginx(folder, root):
     port, tls_port = free_port(), free_port()
-    subprocess.run(
-        [
-            "openssl",
-            "req",
-            "-x509",
-            "-newkey",
-            "ec",
-            "-pkeyopt",
-            "ec_paramgen_curve:prime256v1",
-            "-nodes",
-            "-days",
-            "2",
-            "-keyout",
-            "key.pem",
-            "-out",
-            "cert.pem",
-            "-subj",
-            "/CN=test",
-            "-addext",
-            "subjectAltName=IP:127.0.0.1",
-        ],
-        cwd=folder,
-        check=True,
-        capture_output=True,
-    )
+    make_certificate(folder)
     temporary = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     (folder / "nginx.conf").write_text(
         f"""
