@@ -4,6 +4,8 @@ VENV ?= .venv
 # What the project is developed against. Anything from 2.6 works: make test TORCH=torch==2.6.0
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+# A later torchao fails to import on torch 2.6, and transformers' models then fail with it.
+PINS_test := $(if $(findstring ==2.6,$(TORCH)),'torchao<0.17')
 
 .PHONY: demo test lint test-vllm test-image bench gpu
 
@@ -39,5 +41,5 @@ $(VENV)/.has-torch:
 	touch $@
 
 $(VENV)/.has-%: pyproject.toml $(VENV)/.has-torch
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS_$*)
 	touch $@

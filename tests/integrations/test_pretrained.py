@@ -200,7 +200,7 @@ def test_the_dtype_is_the_configs_or_else_the_checkpoints(tmp_path):
 def test_transformers_own_quantisers(tiny, tmp_path):
     from torchao.quantization import Int8WeightOnlyConfig
 
-    int8 = transformers.TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False))
+    int8 = transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2, set_inductor_config=False))
     model = streamer.from_pretrained(tiny, quantization_config=int8)
     assert type(model.get_parameter(DOWN)).__name__ == "Int8Tensor"
     reference = transformers.AutoModelForCausalLM.from_pretrained(tiny, quantization_config=int8)

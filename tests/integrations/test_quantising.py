@@ -31,7 +31,7 @@ def unpacked(model):
 
 def test_smollm(smollm):
     reference = load_reference(smollm)
-    config = Int8WeightOnlyConfig(set_inductor_config=False)
+    config = Int8WeightOnlyConfig(version=2, set_inductor_config=False)
     quantize_(reference, config, lambda module, name: name.endswith("_proj"))
     assert sum(name.endswith(".qdata") for name in unpacked(reference)) == 210
     with init_empty_weights():
