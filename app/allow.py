@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 from streamer.errors import NotAllowedError, OptionError, quote
 from streamer.guard import Guard
-from streamer.sources import file_url_path
-from streamer.sources.urls import expand_home, origin_of, redact, scheme_of
+from streamer.sources import local_path
+from streamer.sources.urls import origin_of, redact, scheme_of
 
 _WEB = ("http", "https")
 _STORES = ("s3", "gs", "az", "hf")
@@ -50,8 +50,7 @@ class AllowGuard(Guard):
     def check_source(self, source: str) -> None:
         """Judge a source by its name alone, for a model that is not read again."""
         if scheme_of(source) in (None, "file"):
-            path = file_url_path(source) if scheme_of(source) else expand_home(source)
-            self.check_path(os.path.join(os.getcwd(), path))
+            self.check_path(os.path.join(os.getcwd(), local_path(source)))
         else:
             self.check_url(source, source)
 
@@ -116,7 +115,7 @@ def _refusal(source: str, how: str = "") -> NotAllowedError:
 
 
 def _folder_prefix(prefix: str) -> str:
-    path = file_url_path(prefix) if scheme_of(prefix) else expand_home(prefix)
+    path = local_path(prefix)
     if not os.path.isabs(path) or "\0" in path:
         raise OptionError(f"--allow {quote(prefix)} must be an absolute path, or a URL")
     return path

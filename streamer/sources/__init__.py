@@ -11,10 +11,8 @@ from .urls import expand_home, redact, scheme_of
 
 def locate(job: Job, source: str) -> Location:
     scheme = scheme_of(source)
-    if scheme is None:
-        return LocalLocation(job, expand_home(source))
-    if scheme == "file":
-        return LocalLocation(job, file_url_path(source))
+    if scheme in (None, "file"):
+        return LocalLocation(job, local_path(source))
     if scheme in ("http", "https"):
         from .http import HttpLocation
 
@@ -37,8 +35,11 @@ def locate(job: Job, source: str) -> Location:
     )
 
 
-def file_url_path(url: str) -> str:
-    host, slash, path = url.partition("://")[2].partition("/")
+def local_path(source: str) -> str:
+    """What a path or a `file://` URL names."""
+    if scheme_of(source) is None:
+        return expand_home(source)
+    host, slash, path = source.partition("://")[2].partition("/")
     if host not in ("", "localhost") or not slash:
-        raise OptionError(f"{quote(url)} is not on this host; write file:///absolute/path")
+        raise OptionError(f"{quote(source)} is not on this host; write file:///absolute/path")
     return unquote("/" + path, errors="surrogateescape")

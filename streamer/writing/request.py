@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from ..config import Config
 from ..errors import OptionError, quote, quote_all
 from ..sizes import parse_size
-from ..sources import file_url_path
-from ..sources.urls import expand_home, redact, scheme_of
+from ..sources import local_path
+from ..sources.urls import redact, scheme_of
 from .encryption import check_key
 
 _BY_SUFFIX = {
@@ -103,7 +103,7 @@ def _parse_path(destination: str | os.PathLike[str]) -> str:
         return f"s3://{bucket}/{key}"
     if scheme not in (None, "file"):
         raise OptionError(f"cannot write to {quote(redact(path))}; use a path or an s3:// URL")
-    path = file_url_path(path) if scheme else expand_home(path)
+    path = local_path(path)
     if not path or "\0" in path:
         raise OptionError("destination must be a path or an s3:// URL, and not empty")
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
