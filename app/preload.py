@@ -25,15 +25,18 @@ class Preloads:
         self._requests = requests
         self._loader = loader
         self._registry = registry
-        self.waiting = len(requests)
+        self._served = [asyncio.Event() for _ in requests]
+
+    @property
+    def waiting(self) -> int:
+        return sum(not served.is_set() for served in self._served)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as attempts:
-            served = [asyncio.Event() for _ in self._requests]
-            for request, done in zip(self._requests, served, strict=True):
-                attempts.create_task(self._insist(request, done))
-            for done in served:
-                await done.wait()
+            for request, served in zip(self._requests, self._served, strict=True):
+                attempts.create_task(self._insist(request, served))
+            for served in self._served:
+                await served.wait()
             event("ready")
 
     async def _insist(self, request: LoadRequest, served: asyncio.Event) -> None:
@@ -59,15 +62,11 @@ class Preloads:
                 if not (reached or standing_in) and self._adopted_for(request):
                     standing_in = True
                     event("preload_adopted", logging.WARNING, source=request.shown)
-                    self._count(served)
+                    served.set()
             except StreamerError:
                 pass
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-        self._count(served)
-
-    def _count(self, served: asyncio.Event) -> None:
-        self.waiting -= not served.is_set()
         served.set()
 
     def _adopted_for(self, request: LoadRequest) -> list[Label]:
