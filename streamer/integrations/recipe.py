@@ -65,7 +65,7 @@ class Recipe:
         stored = getattr(self.config.get_text_config(decoder=True), "quantization_config", None)
         stored = stored or getattr(self.config, "quantization_config", None)
         if stored and isinstance(stored, dict):
-            with self._blaming_values(*_BAD_VALUES), _silenced():
+            with _building, _silenced(), self._blaming_values(*_BAD_VALUES):
                 stored = cast(Any, AutoHfQuantizer).supports_quant_method(stored)
         return bool(stored or self.arguments.get("quantization_config"))
 
