@@ -61,6 +61,7 @@ class Decryptor:
 
 class _BulkDecryptor(Decryptor):
     def __init__(self, secured: ssl.SSLSocket, library: Any, connection: int) -> None:
+        # Held so that `connection` is not freed while the chain points to it.
         self._owner = secured._sslobj  # type: ignore[attr-defined]
         self._library = library
         self._ended = self._broken = False
@@ -126,10 +127,8 @@ def _connection_of(secured: ssl.SSLSocket) -> int | None:
         return None
     connection: int | None
     before, connection, after = (c_void_p * 3).from_address(id(inner) + object.__basicsize__)
-    in_place = before in [id(it) for it in weakref.getweakrefs(secured)] and after == id(
-        inner.context
-    )
-    return connection if in_place else None
+    follows_socket = before in [id(it) for it in weakref.getweakrefs(secured)]
+    return connection if follows_socket and after == id(inner.context) else None
 
 
 @cache
