@@ -10,7 +10,7 @@ from typing import Any
 
 from streamer.errors import StreamerWarning
 
-from .commands.output import as_text
+from .cli.output import as_text
 
 LOG = logging.getLogger("streamer_app.events")
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import Query
 from pydantic import AfterValidator, Base64Bytes, BaseModel, ConfigDict, Field, SecretStr
 
-from streamer.sources.urls import redact, scheme_of, unsigned
+from streamer.urls import redact, scheme_of, unsigned
 
 Text = Annotated[str, Field(min_length=1, max_length=8192)]
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from streamer import pipeline
-from streamer.bridge import run_blocking
 from streamer.devices import Device
-from streamer.index import Entry, Index
-from streamer.options import parse_options
+from streamer.formats.index import Index, TensorEntry
+from streamer.loading import pipeline
+from streamer.loading.options import parse_options
+from streamer.runtime.bridge import run_blocking
 from streamer.sources.base import Reader, Source
 
 from .checkpoints import dense_shapes
@@ -55,7 +55,7 @@ def run_idle(nbytes):
     for name, shape in dense_shapes(layers=1000).items():
         if offset < nbytes:
             size = 2 * torch.Size(shape).numel()
-            entries.append(Entry(name, torch.bfloat16, shape, source, offset, size))
+            entries.append(TensorEntry(name, torch.bfloat16, shape, source, offset, size))
             offset += size
 
     async def open_index(job):

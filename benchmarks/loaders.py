@@ -16,10 +16,10 @@ MiB = 1 << 20
 
 def ours(source, device="cpu", config=None, **options):
     import streamer
-    import streamer.sources.http
+    import streamer.sources.http.source
 
     if source.startswith("s3:"):
-        import streamer.sources.s3
+        import streamer.sources.s3.source
 
     if device != "cpu":
         _import_gpu_path()
@@ -99,8 +99,8 @@ def daemon_load(source, url, device="cpu"):
 
 
 def attach(source, url, device=None, touch=False, resident_on="cpu"):
-    import streamer.pipeline
-    import streamer.share.attach
+    import streamer.loading.pipeline
+    import streamer.resident.attach
 
     if device:
         _import_gpu_path()
@@ -194,7 +194,7 @@ def torch_load(source, device="cpu"):
 
 def preadv_floor(source, shared=False):
     """Nothing but the kernel's copy: threads of `preadv` into huge pages."""
-    from streamer import memory
+    from streamer.devices import memory
 
     size, piece = os.path.getsize(source), 2 * MiB if shared else 16 * MiB
 

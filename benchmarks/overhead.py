@@ -20,9 +20,9 @@ import torch
 from torch import nn
 
 import streamer
-from streamer import pipeline
-from streamer.bridge import run_blocking
-from streamer.options import parse_options
+from streamer.loading import pipeline
+from streamer.loading.options import parse_options
+from streamer.runtime.bridge import run_blocking
 from tests.rigs.processes import ROOT
 from tests.standin import counters
 

@@ -17,14 +17,14 @@ import torch
 
 with atheris.instrument_imports(include=["streamer.formats"]):
     from streamer.formats import index_file
+    from streamer.formats.pytorch.tree import flatten
+    from streamer.formats.pytorch.unpickler import PickleError, unpickle
+    from streamer.formats.pytorch.vocabulary import TorchVocabulary
     from streamer.formats.reading import Reading
-    from streamer.formats.torch_pickle import TorchVocabulary
-    from streamer.formats.torch_tree import flatten
-    from streamer.formats.unpickler import PickleError, unpickle
 
 from streamer.config import Config
 from streamer.errors import FormatError, IntegrityError
-from streamer.job import Job
+from streamer.runtime.job import Job
 from streamer.sources.local import FileSource
 from tests.formats.mutation import seed_file, seed_pickle
 from tests.formats.writers import KEY

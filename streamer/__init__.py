@@ -8,10 +8,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .api import aload, astream, load, stream
-    from .client import AsyncClient, Client
+    from .api.client import AsyncClient, Client
+    from .api.inspection import Inspection, TensorInfo, inspect
+    from .api.loading import aload, astream, load, stream
+    from .api.model_folders import model_folder
     from .config import Config
-    from .distributed.shard import Shard
     from .errors import (
         BudgetError,
         DaemonError,
@@ -21,13 +22,12 @@ if TYPE_CHECKING:
         StreamerError,
         StreamerWarning,
     )
-    from .inspection import Inspection, TensorInfo, inspect
-    from .integrations.module import load_into
-    from .integrations.pretrained import from_pretrained
-    from .integrations.side_files import model_folder
+    from .integrations.transformers.pretrained import from_pretrained
+    from .nn.module import load_into
+    from .protocol.status import ModelStatus
+    from .spec import Shard
     from .stats import MemoryUse, Stats
-    from .status import ModelStatus
-    from .writing import save
+    from .writers import save
 
 __version__ = "0.1.0"
 
@@ -60,8 +60,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("aload", "astream", "load", "stream"),
-    "client": ("AsyncClient", "Client"),
+    "api.loading": ("aload", "astream", "load", "stream"),
+    "api.client": ("AsyncClient", "Client"),
     "config": ("Config",),
     "errors": (
         "BudgetError",
@@ -72,14 +72,14 @@ _HOMES = {
         "StreamerError",
         "StreamerWarning",
     ),
-    "inspection": ("Inspection", "TensorInfo", "inspect"),
-    "distributed.shard": ("Shard",),
-    "integrations.module": ("load_into",),
-    "integrations.pretrained": ("from_pretrained",),
-    "integrations.side_files": ("model_folder",),
-    "writing": ("save",),
+    "api.inspection": ("Inspection", "TensorInfo", "inspect"),
+    "spec": ("Shard",),
+    "nn.module": ("load_into",),
+    "integrations.transformers.pretrained": ("from_pretrained",),
+    "api.model_folders": ("model_folder",),
+    "writers": ("save",),
     "stats": ("MemoryUse", "Stats"),
-    "status": ("ModelStatus",),
+    "protocol.status": ("ModelStatus",),
 }
 
 if not TYPE_CHECKING:

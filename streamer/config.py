@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from .errors import OptionError, quote
-from .sizes import KiB, MiB
+from .units import KiB, MiB
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import torch
 
-from streamer import memory
+from streamer.devices import memory
 from streamer.devices.copies import row_major_bits
 from streamer.devices.host import host_bytes
 from streamer.dtypes import BITS
-from streamer.formats import checksums
-from streamer.share.segments import GpuSegment, Segment
-from streamer.sizes import MiB
+from streamer.formats.safetensors import checksums
+from streamer.resident.segments import GpuSegment, Segment
+from streamer.units import MiB
 
 from .files import File, Run, Strided
 

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import torch
 
-from streamer.carve import Placed
-from streamer.collector import collector_paused
+from streamer.devices.tensors import Placed
 from streamer.dtypes import dtype_name
 from streamer.errors import FormatError, quote
-from streamer.formats.safetensors import TORCH_NAMES
-from streamer.index import View
-from streamer.share.table import decode_table
-from streamer.sizes import align
+from streamer.formats.index import View
+from streamer.formats.safetensors.reader import TORCH_NAMES
+from streamer.resident.table import decode_table
+from streamer.runtime.collector import collector_paused
+from streamer.units import align
 
 _CODES = {name: code for code, name in TORCH_NAMES.items()}
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from streamer.formats import checksums
-from streamer.job import Job
-from streamer.sources.urls import origin_of
+from streamer.formats.safetensors import checksums
+from streamer.runtime.job import Job
+from streamer.urls import origin_of
 
 from .protocol import CHECKSUM, ROUTE
 
@@ -117,5 +117,5 @@ class Link(ExitStack):
             with suppress(OSError):
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)  # Past any TLS layer.
 
-        self.enter_context(self._job.waking(interrupt))
+        self.enter_context(self._job.on_cancel(interrupt))
         return sock

@@ -11,12 +11,12 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from streamer.errors import ConflictError, quote
-from streamer.share.segments import Segment
+from streamer.resident.segments import Segment
 
-from ..holdings import Holdings
-from ..model import Model
-from ..registry import Registry
-from ..replies import refusal
+from ..server.replies import refusal
+from ..store.budget import Holdings
+from ..store.model import Model
+from ..store.registry import Registry
 from .body import Body
 from .files import File, Run, as_safetensors
 from .protocol import CHECKSUM, ROUTE, etag_of

@@ -11,21 +11,21 @@ from functools import partial
 
 import torch
 
-from streamer.blocks import Block
 from streamer.devices.host import host_bytes
-from streamer.fetch import Prefault
-from streamer.job import Job
-from streamer.pool import Pool
-from streamer.share.resident import Layout, table_of
-from streamer.sizes import MiB
+from streamer.planning.blocks import Block
+from streamer.resident.filling import Layout, table_of
+from streamer.runtime.job import Job
+from streamer.transfer.fetch import Prefault
+from streamer.transfer.pool import Pool
+from streamer.units import MiB
 
 from ..logs import event
-from ..model import Facts
+from ..store.model import Facts
 from .link import FAULTS, Link, NotHeldError, Peer, Wanted, peers_at
 from .protocol import etag_of
 
 _ASKED = 32  # At random among all, so that the cost of a load does not grow with the fleet.
-_LANES = 8
+_CONCURRENCY = 8
 _RANGE_BYTES = 8 * MiB
 
 
@@ -50,12 +50,14 @@ class Peers:
         if not holders:
             return None
         taking = await job.run(_Taking, job, layout, wanted, holders)
-        buffers = min(_LANES, len(taking.ranges))
+        buffers = min(_CONCURRENCY, len(taking.ranges))
         pool = Pool(job, layout.blocks[0].device, _RANGE_BYTES, buffers)
         try:
             # A lane may put a range back after the others have ended.
             while taking.ranges and holders:
-                await job.map(partial(taking.lane, segment, prefault, pool), range(_LANES), _LANES)
+                await job.map(
+                    partial(taking.lane, segment, prefault, pool), range(_CONCURRENCY), _CONCURRENCY
+                )
         finally:
             await job.run(pool.close)
         left = taking.give_up()
@@ -85,7 +87,7 @@ class _Taking:
                 with Link(self._job, peer, self._wanted) as link:
                     return self._drain(link, segment, prefault, pool)
             except FAULTS as fault:
-                self._job.check()
+                self._job.raise_if_cancelled()
                 with suppress(ValueError):  # Another lane has dropped it.
                     self._holders.remove(peer)
                     _report(str(peer), fault)
@@ -119,7 +121,7 @@ class _Taking:
             raise
 
     def _next(self) -> range | None:
-        self._job.check()
+        self._job.raise_if_cancelled()
         with suppress(IndexError):
             return self.ranges.popleft()
         return None
@@ -131,7 +133,7 @@ class _Taking:
             for number in self._blocks_in(span):
                 self._due[number] -= 1
                 if not self._due[number]:
-                    meter.landed.add(_stored_bytes(self._layout.blocks[number]))
+                    meter.completed.add(_stored_bytes(self._layout.blocks[number]))
                     meter.tensors.add(len(self._layout.blocks[number].slots))
 
     def _blocks_in(self, span: range) -> range:
@@ -164,7 +166,7 @@ def _holds(job: Job, wanted: Wanted, peer: Peer) -> bool:
         with Link(job, peer, wanted) as link:
             link.fill(0, memoryview(bytearray(1)))
     except FAULTS as fault:
-        job.check()
+        job.raise_if_cancelled()
         if not isinstance(fault, NotHeldError):
             _report(str(peer), fault)
         return False

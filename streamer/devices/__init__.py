@@ -4,7 +4,8 @@ import re
 
 import torch
 
-from ..errors import OptionError, quote
+from streamer.errors import OptionError, quote
+
 from .base import Device
 from .cuda import CudaDevice
 from .host import HOST

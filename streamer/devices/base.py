@@ -8,8 +8,8 @@ from typing import Protocol
 
 import torch
 
-from ..memory import Bytes
 from .copies import Chunk, Pair, pairs_of
+from .memory import Bytes
 from .pinned import PinnedPool
 
 Shaped = tuple[tuple[int, ...], torch.dtype]

@@ -7,8 +7,9 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from ..dtypes import BITS
-from ..sizes import MiB, power_of_two_above
+from streamer.dtypes import BITS
+from streamer.units import MiB, power_of_two_above
+
 from .ranges import Numbers, addresses_of, copy_ranges, end_to_end
 
 T = TypeVar("T")

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from ..errors import BudgetError, DeviceError
-from ..memory import Bytes, address_of
-from ..sizes import MiB, align, format_size
+from streamer.errors import BudgetError, DeviceError
+from streamer.units import MiB, align, format_size
+
 from . import copies
 from .base import Device, Event, Shaped
 from .copies import Chunk, Pair
+from .memory import Bytes, address_of
 from .numa import cpus_near
 from .pinned import PinnedPool
 from .ranges import making_tensors
@@ -293,19 +294,19 @@ def _pci_address(index: int) -> str:
     return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
 
 
-def card_count() -> int:
+def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def card_uuid(index: int) -> str:
+def gpu_uuid(index: int) -> str:
     """Processes number their cards differently, but agree on this."""
     with cuda_faults():
         return str(torch.cuda.get_device_properties(index).uuid)
 
 
-def card_with_uuid(uuid: str | None) -> int | None:
+def gpu_with_uuid(uuid: str | None) -> int | None:
     return next(
-        (card for card in range(card_count() if uuid else 0) if card_uuid(card) == uuid), None
+        (card for card in range(gpu_count() if uuid else 0) if gpu_uuid(card) == uuid), None
     )
 
 
@@ -317,7 +318,7 @@ def settle(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def _require_card(index: int | None) -> int:
-    count = card_count()
+    count = gpu_count()
     if not count:
         cause = "no GPU is visible" if torch.version.cuda else "this torch was built without CUDA"
         raise DeviceError(f"cannot load to cuda: {cause}; fix that, or ask for device='cpu'")

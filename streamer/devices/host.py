@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import memory
-from ..capacity import available_memory, resident_memory
-from ..sizes import KiB
+from streamer.units import KiB
+
+from . import memory
 from .base import Device, Event
+from .capacity import available_memory, resident_memory
 from .copies import Pair
 
 # A mapping of its own goes back to the kernel when dropped, which malloc's memory may not.

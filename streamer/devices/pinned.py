@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 import torch
 
-from .. import memory
-from ..errors import StreamerError
-from ..sizes import MiB, align
+from streamer.errors import StreamerError
+from streamer.units import MiB, align
+
+from . import memory
 
 _SEGMENT_BYTES = 16 * MiB
 

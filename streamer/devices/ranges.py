@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from ..collector import collector_paused
+from streamer.runtime.collector import collector_paused
 
 Numbers = npt.NDArray[np.int64]
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import BudgetError, DeviceError
-from ..sizes import align
+from streamer.errors import BudgetError, DeviceError
+from streamer.units import align
+
 from .cuda import cuda_faults
 from .ranges import RawMemory
 

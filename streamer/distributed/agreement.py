@@ -4,12 +4,13 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from ..errors import IntegrityError, OptionError
-from ..index import Index
-from ..options import Options
-from ..selection import Target
+from streamer.errors import IntegrityError, OptionError
+from streamer.formats.index import Index
+from streamer.loading.options import Options
+from streamer.planning.route import number_sources
+from streamer.planning.selection import Target
+
 from .ranks import Ranks
-from .route import number_sources
 
 _SAME_ARGUMENTS = "give every rank the same"
 _SUBJECTS = {

@@ -11,9 +11,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ..devices import HOST, Device, open_device
-from ..devices.cuda import CudaDevice, gpu, using
-from ..errors import OptionError
+from streamer.devices import HOST, Device, open_device
+from streamer.devices.cuda import CudaDevice, gpu, using
+from streamer.errors import OptionError
 
 _GRACE = 3.0  # gloo's own limit comes after ours, and ends an operation that we gave up.
 

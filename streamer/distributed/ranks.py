@@ -14,10 +14,11 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import torch
 import torch.distributed as dist
 
-from ..errors import OptionError, SourceError, StreamerError, error_for
-from ..job import Job, Stopped
+from streamer.errors import OptionError, SourceError, StreamerError, error_for
+from streamer.runtime.job import Job, Stopped
+
+from .failure_detector import FailureDetector
 from .group import Collectives, Group
-from .rollcall import RollCall
 
 _BUSY = 0  # Above it: ready, with so many bytes to share. Below: failed, with so many to say.
 _HEARTBEAT = 0.1
@@ -35,8 +36,8 @@ class Ranks:
         self._world_ranks = dist.get_process_group_ranks(group.handle)
         self._turn = threading.Lock()
         self._over = threading.Event()
-        self._roll = roll = RollCall(group.handle, job.config.timeout)
-        job.defer(roll.close)  # In case the next line raises.
+        self._roll = roll = FailureDetector(group.handle, job.config.timeout)
+        job.add_cleanup(roll.close)  # In case the next line raises.
         self._collectives = Collectives(group, roll.patience, lambda: roll.alarmed)
         self._heart = threading.Thread(target=self._beat, name="streamer-ranks", daemon=True)
         self._heart.start()
@@ -80,7 +81,7 @@ class Ranks:
 
     def _meet(self, size: int) -> list[int]:
         while True:
-            self._job.check()
+            self._job.raise_if_cancelled()
             if _BUSY not in (votes := self._vote(size)):
                 return votes
 

@@ -12,21 +12,22 @@ from typing import Any, cast
 
 import torch
 
-from ..allocation import Memory
-from ..blocks import Block, Slot
-from ..collector import collector_paused
-from ..devices import HOST
-from ..index import Entry
-from ..job import Job
-from ..meter import Counter
-from ..pool import Pool, open_pool
-from ..sizes import MiB, power_of_two_above
-from ..sizing import most_read_ahead
-from ..transfer import Receive, require_room, stager, transfer, watch_cards
-from .assembly import Assembly
-from .parcels import Segment, parcel_bytes
+from streamer.devices import HOST
+from streamer.formats.index import TensorEntry
+from streamer.planning.blocks import Block, Slot
+from streamer.planning.partition import Segment, parcel_bytes
+from streamer.planning.route import Route
+from streamer.planning.sizing import most_read_ahead
+from streamer.runtime.collector import collector_paused
+from streamer.runtime.job import Job
+from streamer.runtime.meter import Counter
+from streamer.transfer.allocation import Memory
+from streamer.transfer.executor import Receive, require_room, stager, transfer, watch_cards
+from streamer.transfer.gather import Assembly
+from streamer.transfer.pool import Pool, open_pool
+from streamer.units import MiB, power_of_two_above
+
 from .ranks import Ranks
-from .route import Route
 
 
 async def relay(
@@ -38,8 +39,8 @@ async def relay(
     reading = _ParcelJob(job, route.read_ahead)
     try:
         await job.run(carrier.prepare, bounded)
-        with job.waking(carrier.wake):
-            await job.together(
+        with job.on_cancel(carrier.wake):
+            await job.gather(
                 transfer(
                     cast(Job, reading),
                     carrier.blocks,
@@ -129,7 +130,7 @@ class _Carrier:
         if self._ranks is not None:
             self._ranks.exchange(data)
         for rank, parcel in parcels.items():
-            self._job.check()
+            self._job.raise_if_cancelled()
             self._assembly.unpack(parcel, data.pop(rank), pool)
         if release is not None:
             release()
@@ -137,7 +138,7 @@ class _Carrier:
     def _own(self, turn: int) -> _Arrival:
         while id(self.blocks[turn]) not in self._early:
             arrival = self._arrivals.get()
-            self._job.check()
+            self._job.raise_if_cancelled()
             assert arrival is not None
             self._early[arrival[0]] = arrival[1]
         return self._early.pop(id(self.blocks[turn]))
@@ -146,7 +147,7 @@ class _Carrier:
         slots = []
         for number, start, stop, position in parcel:
             source, nbytes = self._route.sources[number], stop - start
-            entry = Entry("", torch.uint8, (nbytes,), source, start, nbytes)
+            entry = TensorEntry("", torch.uint8, (nbytes,), source, start, nbytes)
             slots.append(Slot(entry, torch.uint8, position, nbytes))
         return Block(self._device, parcel_bytes(parcel), slots)
 
@@ -161,7 +162,7 @@ class _ParcelJob:
         budget = -(-job.config.staging_bytes * read_ahead // most_read_ahead(job.config))
         self.config = replace(job.config, chunk_bytes=request_bytes, staging_bytes=budget)
         self.meter = copy.copy(job.meter)
-        self.meter.landed, self.meter.tensors = Counter(), Counter()
+        self.meter.completed, self.meter.tensors = Counter(), Counter()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._job, name)

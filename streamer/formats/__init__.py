@@ -1,10 +1,14 @@
 """Telling a file's format by its bytes. Each format is a function from a source to an index."""
 
-from ..errors import FormatError
-from ..index import Index
-from ..sources.base import Source
-from . import safetensors, tensorizer, torch_legacy, torch_zip
+from streamer.errors import FormatError
+from streamer.sources.base import Source
+
+from .index import Index
+from .pytorch import legacy as torch_legacy
+from .pytorch import zip as torch_zip
 from .reading import Reading
+from .safetensors import reader as safetensors
+from .tensorizer import reader as tensorizer
 
 _SHORTEST_FILE = 10  # A safetensors file of no tensors.
 

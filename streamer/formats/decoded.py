@@ -4,9 +4,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..job import Job
-from ..sizes import MiB
-from ..sources.base import Reader, Source
+from streamer.runtime.job import Job
+from streamer.sources.base import Reader, Source
+from streamer.units import MiB
+
 from .reading import skip
 
 Plain = bytes | bytearray
@@ -58,7 +59,7 @@ class DecodedSource(Source):
                     skip(self._job, reader, segment.offset - offset)
                     start = segment.start
                     for plain in segment.decode(reader):
-                        self._job.check()
+                        self._job.raise_if_cancelled()
                         yield memoryview(plain)[max(0, position - start) :]
                         start += len(plain)
                     position, offset = start, segment.offset + segment.stored

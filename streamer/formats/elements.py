@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..index import Index
-from ..job import Job
-from ..sizes import KiB
-from ..sources.base import Reader, Source
+from streamer.runtime.job import Job
+from streamer.sources.base import Reader, Source
+from streamer.units import KiB
+
 from .decoded import DecodedSource, Segment
+from .index import Index
 from .reading import take
 
 _CHUNK_BYTES = 256 * KiB

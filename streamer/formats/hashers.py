@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable
 
-from ..index import Hasher
+from .index import Hasher
 
 
 class Crc32:

@@ -1,8 +1,8 @@
 """What a file may ask of its reader. Each limit is far above what real models need."""
 
-from ..errors import FormatError
-from ..sizes import GiB, MiB
-from ..sources.base import Source
+from streamer.errors import FormatError
+from streamer.sources.base import Source
+from streamer.units import GiB, MiB
 
 MAX_TENSORS = 2_000_000
 PARSED_TENSOR_BYTES = 3000  # An upper estimate for a pickle or a tensorizer index.

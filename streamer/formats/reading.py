@@ -6,15 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import FormatError
-from ..job import Job
-from ..sizes import KiB, MiB
-from ..sources.base import Reader, Source
+from streamer.errors import FormatError
+from streamer.runtime.job import Job
+from streamer.sources.base import Reader, Source
+from streamer.units import KiB, MiB
 
 Span = tuple[int, int]
 """An offset and a length."""
 
-_LANES = 64
+_CONCURRENCY = 64
 _LONGEST_GAP = 32 * KiB
 _LONGEST_RUN = MiB
 
@@ -78,7 +78,7 @@ def take(reader: Reader, nbytes: int) -> bytearray:
 
 def skip(job: Job, reader: Reader, nbytes: int) -> None:
     for done in range(0, nbytes, MiB):
-        job.check()
+        job.raise_if_cancelled()
         take(reader, min(MiB, nbytes - done))
 
 
@@ -94,7 +94,7 @@ def _continues(run: list[Span], span: Span) -> bool:
 
 
 def _read_run(job: Job, source: Source, run: list[Span]) -> list[bytes]:
-    job.check()
+    job.raise_if_cancelled()
     start, stop = run[0][0], sum(run[-1])
     if len(run) == 1 or stop - start <= _LONGEST_RUN:
         data = source.read(start, stop - start)
@@ -109,6 +109,6 @@ def _read_run(job: Job, source: Source, run: list[Span]) -> list[bytes]:
 
 
 def _open_pool(job: Job) -> ThreadPoolExecutor:
-    pool = ThreadPoolExecutor(_LANES, "streamer-headers")
-    job.defer(lambda: pool.shutdown(cancel_futures=True))
+    pool = ThreadPoolExecutor(_CONCURRENCY, "streamer-headers")
+    job.add_cleanup(lambda: pool.shutdown(cancel_futures=True))
     return pool

@@ -2,11 +2,12 @@
 
 from urllib.parse import unquote
 
-from ..errors import OptionError, quote
-from ..job import Job
+from streamer.errors import OptionError, quote
+from streamer.runtime.job import Job
+from streamer.urls import expand_home, redact, scheme_of
+
 from .base import Location
 from .local import LocalLocation
-from .urls import expand_home, redact, scheme_of
 
 
 def locate(job: Job, source: str) -> Location:
@@ -14,19 +15,19 @@ def locate(job: Job, source: str) -> Location:
     if scheme in (None, "file"):
         return LocalLocation(job, local_path(source))
     if scheme in ("http", "https"):
-        from .http import HttpLocation
+        from .http.source import HttpLocation
 
         return HttpLocation(job, source)
     if scheme == "s3":
-        from .s3 import S3Location
+        from .s3.source import S3Location
 
         return S3Location(job, source)
     if scheme in ("gs", "az"):
-        from .cloud import CloudLocation
+        from .obstore.source import CloudLocation
 
         return CloudLocation(job, source)
     if scheme == "hf":
-        from .hub import hub_location
+        from .hub.source import hub_location
 
         return hub_location(job, source)
     raise OptionError(

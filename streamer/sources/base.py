@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from ..errors import FormatError
-from ..sizes import KiB
+from streamer.devices.memory import Memory
+from streamer.errors import FormatError
+from streamer.units import KiB
 
 PROBE_BYTES = 64 * KiB
 
@@ -47,10 +48,31 @@ class Source(ABC):
     """The whole file's digest, where its store publishes one."""
     on_read: Callable[[int, bytes], None] | None = None
     """Is shown what `read` fetches beyond the head, and its offset."""
+    fd: int | None = None
+    """Set if its bytes are those of this open file, which GPUDirect Storage can then read."""
+    cached: bool | None = None
+    """Whether it is in the page cache. `False` makes reads bypass that cache."""
+    gpu: int | None = None
+    """The GPU that `map` gives memory on, or `None` for the host."""
 
     @abstractmethod
     def reader(self, offset: int, nbytes: int) -> Reader:
         """Start on a range that is not empty and lies within the file."""
+
+    def exact_reader(self, offset: int, nbytes: int) -> Reader:
+        """A reader that writes each byte once, in its place, for memory that is in use."""
+        return self.reader(offset, nbytes)
+
+    def read_pages(self, pages: memoryview, offset: int, nbytes: int) -> bool:
+        """Have the disk itself put a range at `pages[offset % PAGE:]`. False if it cannot."""
+        return False
+
+    def map(self) -> Memory | None:
+        """All its bytes, where they lie, or `None`. Writing to them changes no one else's."""
+        return None
+
+    def require_unchanged(self) -> None:  # noqa: B027 (most stores check each request instead)
+        """Raise `IntegrityError` if bytes that were read from `fd` may be of another version."""
 
     def read(self, offset: int, nbytes: int) -> bytes:
         """Fetch a header or another small part."""

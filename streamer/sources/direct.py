@@ -11,9 +11,9 @@ from functools import partial
 
 import numpy as np
 
-from ..job import Job
-from ..memory import Bytes, address_of
-from ..sizes import PAGE, MiB, align
+from streamer.devices.memory import Bytes, address_of
+from streamer.runtime.job import Job
+from streamer.units import PAGE, MiB, align
 
 _SMALLEST_FILE = 64 * MiB
 _SMALLEST_READ = MiB  # Below this, the kernel's read-ahead does better.
@@ -52,7 +52,7 @@ class DirectFile:
         with suppress(OSError):
             # By descriptor: its path may name another file by now.
             self._fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
-            job.defer(partial(os.close, self._fd))
+            job.add_cleanup(partial(os.close, self._fd))
 
     def read_pages(self, pages: memoryview, offset: int, nbytes: int) -> int:
         """Read to `pages[offset % PAGE:]`, as much of `nbytes` as fits, and count those bytes."""

@@ -7,8 +7,10 @@ import stat
 from collections.abc import Sequence
 from functools import partial
 
-from ..errors import DeniedError, IntegrityError, NotFoundError, SourceError
-from ..job import Job
+from streamer.devices.memory import Memory, map_private
+from streamer.errors import DeniedError, IntegrityError, NotFoundError, SourceError
+from streamer.runtime.job import Job
+
 from .base import PROBE_BYTES, Location, Reader, Source
 from .direct import DirectFile, is_cached
 
@@ -34,7 +36,7 @@ class LocalLocation(Location):
             fd = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)
         except (OSError, ValueError) as error:
             raise self._explain(error) from None
-        self._job.defer(partial(os.close, fd))
+        self._job.add_cleanup(partial(os.close, fd))
         self._job.guard.check_opened(self.name, fd)
         mode = os.fstat(fd).st_mode
         if not stat.S_ISREG(mode):
@@ -69,7 +71,7 @@ class LocalLocation(Location):
 class FileSource(Source):
     """An open descriptor, which the caller closes."""
 
-    cached: bool | None = None
+    fd: int
     direct: DirectFile | None = None
 
     def __init__(self, fd: int, name: str) -> None:
@@ -85,12 +87,13 @@ class FileSource(Source):
     def reader(self, offset: int, nbytes: int) -> Reader:
         return _FileReader(self, offset, self.direct)
 
-    def buffered_reader(self, offset: int) -> Reader:
-        """For memory that others may use meanwhile: it writes each byte once, in its place."""
+    def exact_reader(self, offset: int, nbytes: int) -> Reader:
         return _FileReader(self, offset, None)
 
+    def map(self) -> Memory:
+        return map_private(self.fd, self.size)
+
     def read_pages(self, pages: memoryview, offset: int, nbytes: int) -> bool:
-        """Try to have the disk itself put a range at `pages[offset % PAGE:]`."""
         try:
             if self.direct is None or self.direct.read_pages(pages, offset, nbytes) < nbytes:
                 return False

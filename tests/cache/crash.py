@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 import streamer
-from streamer.sizes import MiB
+from streamer.units import MiB
 from tests.cache.rig import disk_bytes, extents, go_down, model
 from tests.rigs.origin import start_origin
 from tests.rigs.tensors import assert_identical, write_sharded

@@ -2,8 +2,8 @@
 
 import torch
 
-from streamer.sizes import MiB
 from streamer.sources.base import PROBE_BYTES
+from streamer.units import MiB
 from tests.rigs.tensors import random_tensor
 
 

@@ -14,12 +14,12 @@ import pytest
 import torch
 
 import streamer
-from streamer.cache import Locator, pace, store
-from streamer.cache.extents import Extents
 from streamer.errors import IntegrityError, OptionError, SourceError, StreamerWarning
-from streamer.job import Job
-from streamer.sizes import KiB, MiB
+from streamer.runtime.job import Job
 from streamer.sources.base import PROBE_BYTES
+from streamer.sources.cache import Locator, pace, store
+from streamer.sources.cache.extents import Extents
+from streamer.units import KiB, MiB
 from tests.cache.rig import disk_bytes, extents, fetched, model
 from tests.rigs.tensors import assert_identical, cast, small_model, write, write_sharded
 

@@ -17,10 +17,10 @@ from streamer.errors import (
     SourceError,
     StreamerWarning,
 )
-from streamer.job import open_job
-from streamer.options import parse_options
-from streamer.resolve import resolve
-from streamer_app.allow import AllowGuard
+from streamer.loading.options import parse_options
+from streamer.resolve.resolver import resolve
+from streamer.runtime.job import open_job
+from streamer_app.loading.allow import AllowGuard
 from tests.cache.rig import go_down
 from tests.rigs.origin import start_origin
 from tests.rigs.processes import start_daemon

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from streamer import devices, memory
-from streamer.devices import cuda, vmm
+from streamer import devices
+from streamer.devices import cuda, memory, vmm
 from streamer.errors import DeviceError
-from streamer.sizes import GiB, align
-from streamer_app import room
+from streamer.units import GiB, align
+from streamer_app.store import evictor as room
 from tests.rigs.late_device import LateDevice
 from tests.rigs.processes import wait_until
 
@@ -46,8 +46,8 @@ def install(patch, uuids, on_context):
 
     patch.setattr(devices, "CudaDevice", Card)
     patch.setattr(cuda, "CudaDevice", Card)
-    patch.setattr(cuda, "card_count", lambda: len(uuids))
-    patch.setattr(cuda, "card_uuid", uuids.__getitem__)
+    patch.setattr(cuda, "gpu_count", lambda: len(uuids))
+    patch.setattr(cuda, "gpu_uuid", uuids.__getitem__)
     patch.setattr(vmm, "create", create)
     patch.setattr(vmm, "map_descriptor", map_descriptor)
 

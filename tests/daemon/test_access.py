@@ -6,7 +6,7 @@ import secrets
 import pytest
 
 import streamer
-from streamer_app.settings import read_settings
+from streamer_app.server.settings import read_settings
 from tests.rigs.processes import start_daemon, wait_until
 from tests.rigs.tensors import assert_identical, small_model, write
 

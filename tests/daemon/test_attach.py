@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import streamer
-from streamer.bridge import run_blocking
-from streamer.share import wire
+from streamer.protocol import attach as wire
+from streamer.runtime.bridge import run_blocking
 from tests.daemon.conftest import MiB, holder
 from tests.rigs.processes import wait_until
 from tests.rigs.tensors import assert_identical, cast, small_model, write
@@ -177,7 +177,7 @@ def test_the_socket_refuses_nonsense_and_goes_on(daemon, client, checkpoint, ten
 
 
 _OTHER_CONTAINER = """
-import hashlib, os, sys, streamer, streamer.share.attach, torch
+import hashlib, os, sys, streamer, streamer.resident.attach, torch
 streamer.Client(sys.argv[1]).models()  # The other user may not be able to read what this imports.
 os.setgroups([]); os.setgid(12345); os.setuid(12345)
 tensor = streamer.Client(sys.argv[1], socket="/mnt/attach.sock").attach("m")["w"]

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import streamer
-from streamer.capacity import CgroupMemory
-from streamer_app import holdings
+from streamer.devices.capacity import CgroupMemory
+from streamer_app.store import budget as holdings
 from tests.daemon.conftest import MiB, emptied, holder, names, used
 from tests.rigs.processes import start_daemon, wait_until
 from tests.rigs.tensors import assert_identical, raw_file, write_sparse

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import streamer
-from streamer.bridge import run_blocking
 from streamer.devices import HOST
-from streamer_app.holdings import Holding
-from streamer_app.model import Facts, Label, Model
-from streamer_app.state import StateDir
+from streamer.runtime.bridge import run_blocking
+from streamer_app.store.budget import Holding
+from streamer_app.store.model import Facts, Label, Model
+from streamer_app.store.state import StateDir
 from tests.daemon.conftest import MiB, names, used
 from tests.rigs.processes import run_python, wait_until
 from tests.rigs.tensors import assert_identical, write, write_sparse

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import streamer
-from streamer_app.placement import _obstacle_to_sharing, place
+from streamer_app.loading.placement import _obstacle_to_sharing, place
 from tests.daemon import cards
 from tests.daemon.conftest import MiB, emptied, used
 from tests.rigs.processes import ROOT, start_daemon, wait_until

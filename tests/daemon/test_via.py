@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import streamer
-from streamer.client import AsyncClient
-from streamer.share import wire
+from streamer.api.client import AsyncClient
+from streamer.protocol import attach as wire
 from tests.daemon.conftest import MiB, names
 from tests.rigs.processes import free_port, wait_until
 from tests.rigs.tensors import assert_identical, cast, small_model, write

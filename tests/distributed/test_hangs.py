@@ -11,7 +11,7 @@ from streamer import Config, SourceError
 from streamer.devices import HOST
 from streamer.distributed.group import Collectives, Group
 from streamer.distributed.ranks import Ranks
-from streamer.job import Job, Stopped
+from streamer.runtime.job import Job, Stopped
 from tests.rigs.late_device import LateDevice
 
 

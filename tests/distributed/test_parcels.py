@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamer.distributed.parcels import Bond, Want, deal, merge, parcel_bytes
+from streamer.planning.partition import Bond, Want, deal, merge, parcel_bytes
 
 ranges = st.tuples(st.integers(0, 2), st.integers(0, 600), st.integers(1, 200))
 

@@ -10,7 +10,7 @@ from safetensors.torch import save
 
 import streamer
 from streamer.errors import FormatError
-from streamer.formats import safetensors
+from streamer.formats.safetensors import reader as safetensors
 from tests.formats.mutation import mutate
 from tests.rigs.tensors import raw_file
 

@@ -9,8 +9,8 @@ import torch
 
 import streamer
 from streamer.errors import DeadlineError, FormatError
-from streamer.formats import torch_pickle
-from streamer.sizes import MiB
+from streamer.formats.pytorch import vocabulary as torch_pickle
+from streamer.units import MiB
 from tests.formats.writers import legacy, patch, pickled, rezipped, tensorize, with_pickle
 from tests.rigs.tensors import raw_file
 

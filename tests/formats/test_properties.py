@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import streamer
 from streamer.dtypes import dtype_named
-from streamer.formats.safetensors import TORCH_NAMES
+from streamer.formats.safetensors.reader import TORCH_NAMES
 from tests.formats.writers import SUMMED, WRITERS, key_for, legacy, pickled, writable
 from tests.rigs.tensors import assert_identical, random_tensor
 

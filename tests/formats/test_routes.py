@@ -7,7 +7,7 @@ import torch
 
 import streamer
 from streamer.errors import FormatError
-from streamer.sizes import KiB, MiB
+from streamer.units import KiB, MiB
 from tests.formats.writers import (
     SUMMED,
     WRITERS,

@@ -15,7 +15,7 @@ from tensorizer import (
 
 import streamer
 from streamer.errors import FormatError, IntegrityError, OptionError, StreamerWarning
-from streamer.sizes import GiB
+from streamer.units import GiB
 from tests.formats.writers import KEY, encrypt, encrypt_with, flip, patch, tensorize
 from tests.rigs.late_device import LateDevice
 from tests.rigs.tensors import assert_identical, random_tensor

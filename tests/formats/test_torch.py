@@ -14,7 +14,7 @@ import torch
 
 import streamer
 from streamer.errors import FormatError, StreamerWarning
-from streamer.sizes import GiB
+from streamer.units import GiB
 from tests.formats.writers import (
     WRITERS,
     Call,

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 import streamer
 from streamer.errors import IntegrityError, StreamerWarning
-from streamer.formats import checksums
-from streamer.sizes import MiB
+from streamer.formats.safetensors import checksums
 from streamer.sources.local import FileSource
+from streamer.units import MiB
 from streamer_app.cli import cli
 from tests.formats.writers import (
     SUMMED,

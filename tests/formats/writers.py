@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from tensorizer import EncryptionParams, TensorSerializer
 
-from streamer.formats import checksums
+from streamer.formats.safetensors import checksums
 from tests.rigs.tensors import bits
 
 KEY = bytes(range(32))

@@ -1,4 +1,4 @@
-from streamer_app import findings
+from streamer_app.cli import findings
 
 
 def test_every_card_passes():

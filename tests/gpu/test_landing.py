@@ -10,7 +10,7 @@ from torch import nn
 import streamer
 from streamer import Config, Shard
 from streamer.devices import copies, cuda
-from streamer.integrations import filling
+from streamer.nn import filling
 from tests.distributed.pieces import pieces_of
 from tests.gpu.streams import copy_stream, forget_old_bytes, hold_up, hold_up_before
 from tests.rigs.processes import start_daemon

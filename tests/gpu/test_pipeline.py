@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import streamer
-from streamer import Config, memory
-from streamer.devices import open_device
+from streamer import Config
+from streamer.devices import memory, open_device
 from tests.rigs.processes import run_python
 from tests.rigs.tensors import (
     assert_identical,

@@ -7,7 +7,7 @@ import torch
 
 import streamer
 from streamer.devices import cuda
-from streamer.share.segments import prove_gpu_sharing
+from streamer.resident.segments import prove_gpu_sharing
 from tests.rigs.processes import run_python, start_daemon, wait_until
 from tests.rigs.tensors import assert_identical, random_tensor, write
 from tests.standin import counters
@@ -89,7 +89,7 @@ def test_a_model_that_moved_to_the_host_still_attaches_on_the_card(tmp_path):
 
 
 def test_cards_are_matched_by_uuid(two_gpus, tmp_path, checkpoint, tensors):
-    reversed_order = {"CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{cuda.card_uuid(n)}" for n in (1, 0))}
+    reversed_order = {"CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{cuda.gpu_uuid(n)}" for n in (1, 0))}
     with start_daemon(tmp_path, env=reversed_order) as daemon:
         streamer.Client(daemon.url).load(checkpoint, name="m", device="cuda:0")
         script = """

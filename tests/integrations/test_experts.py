@@ -2,7 +2,7 @@
 
 import pytest
 
-from streamer.integrations.experts import missing_expert_tensors
+from streamer.integrations.vllm.experts import missing_expert_tensors
 
 
 def layer(prefix, *parts):

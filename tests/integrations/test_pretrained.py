@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import streamer
 from streamer.devices import HOST
 from streamer.errors import OptionError
-from streamer.integrations.switches import asks_for_kernels
+from streamer.integrations.transformers.switches import asks_for_kernels
 from tests.conftest import hub_model
 from tests.integrations.reference import (
     TOKENS,

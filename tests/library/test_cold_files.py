@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import streamer
-from streamer.job import Job
+from streamer.runtime.job import Job
 from streamer.sources import direct, locate
 from tests.rigs.late_device import LateDevice
 from tests.rigs.tensors import assert_identical, cast, raw_file, write
@@ -127,7 +127,7 @@ def test_a_file_system_that_refuses_mmap(checkpoint, tensors, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENODEV, "No such device")
 
-    monkeypatch.setattr("streamer.memory.map_private", refuse)
+    monkeypatch.setattr("streamer.devices.memory.map_private", refuse)
     with pytest.warns(streamer.StreamerWarning, match="cannot be mapped"):
         assert_identical(streamer.load(checkpoint, mmap=True), tensors)
 

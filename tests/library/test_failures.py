@@ -13,7 +13,7 @@ import torch
 
 import streamer
 from streamer import Config
-from streamer.capacity import available_memory
+from streamer.devices.capacity import available_memory
 from streamer.errors import DeviceError, OptionError
 from tests.rigs.late_device import LateDevice
 from tests.rigs.processes import run_python, wait_until

@@ -1,7 +1,7 @@
 import threading
 
 import streamer
-from streamer.growth import Growth
+from streamer.transfer.growth import Growth
 from tests.rigs.tensors import write_sparse
 
 

@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamer
-from streamer import Config, pipeline
-from streamer.bridge import run_blocking
-from streamer.index import Check, Entry, Index
-from streamer.options import parse_options
+from streamer import Config
+from streamer.formats.index import Checksum, Index, TensorEntry
+from streamer.loading import pipeline
+from streamer.loading.options import parse_options
+from streamer.runtime.bridge import run_blocking
 from streamer.sources.base import Reader, Source
 from tests.rigs.late_device import LateDevice
 from tests.rigs.tensors import assert_identical, cast
@@ -47,12 +48,12 @@ class MemoryReader(Reader):
 
 
 def entry(source, number, offset, count, dtype=torch.uint8):
-    return Entry(f"t{number}", dtype, (count,), source, offset, count * dtype.itemsize)
+    return TensorEntry(f"t{number}", dtype, (count,), source, offset, count * dtype.itemsize)
 
 
 def check(source, start, stop, always=True, digest=None):
     digest = digest or hashlib.sha256(DATA[start:stop]).digest()
-    return Check(source, start, stop, "SHA-256", hashlib.sha256, digest, "a range", always)
+    return Checksum(source, start, stop, "SHA-256", hashlib.sha256, digest, "a range", always)
 
 
 def load(entries, checks=(), **options):

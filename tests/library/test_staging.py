@@ -5,7 +5,7 @@ import torch
 
 import streamer
 from streamer import Config
-from streamer.carve import _storage_cutter
+from streamer.devices.tensors import _storage_cutter
 from tests.rigs.late_device import LateDevice, LateEvent
 from tests.rigs.tensors import assert_identical, cast, random_tensor, write
 

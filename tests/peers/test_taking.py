@@ -9,7 +9,7 @@ import torch
 import streamer
 from streamer.errors import OptionError
 from streamer_app.peers.link import peers_at
-from streamer_app.settings import read_settings
+from streamer_app.server.settings import read_settings
 from tests.distributed.pieces import views
 from tests.peers.relay import start_relay
 from tests.rigs.origin import start_origin

@@ -12,8 +12,8 @@ import weakref
 import torch
 
 from streamer.devices import Device
+from streamer.devices.memory import address_of
 from streamer.devices.pinned import Demand, PinnedPool
-from streamer.memory import address_of
 
 POISON = 0xA5
 

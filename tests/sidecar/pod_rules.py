@@ -1,6 +1,6 @@
 """What a schema cannot tell of a pod: its references, its enums, and the restricted level."""
 
-from streamer.sizes import parse_size
+from streamer.units import parse_size
 
 VOLUME_KINDS = {"configMap", "csi", "downwardAPI", "emptyDir", "ephemeral", "projected", "secret"}
 PROBES = ("startupProbe", "livenessProbe", "readinessProbe")

@@ -8,10 +8,10 @@ import pytest
 
 import streamer
 from streamer.errors import FormatError, NotAllowedError, OptionError
-from streamer.job import open_job
-from streamer.options import parse_options
-from streamer.resolve import resolve
-from streamer_app.allow import AllowGuard
+from streamer.loading.options import parse_options
+from streamer.resolve.resolver import resolve
+from streamer.runtime.job import open_job
+from streamer_app.loading.allow import AllowGuard
 from tests.rigs.origin import start_origin
 from tests.rigs.tensors import write, write_sharded
 

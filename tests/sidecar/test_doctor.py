@@ -6,10 +6,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from streamer import memory
-from streamer.devices import cuda
-from streamer_app import findings
-from streamer_app.cli import cli
+from streamer.devices import cuda, memory
+from streamer_app.cli import cli, findings
 
 
 def doctor(*flags):
@@ -93,7 +91,7 @@ def test_a_tight_container(tmp_path, monkeypatch):
         assert finding.status == "warn" and figure in finding.detail
 
 
-@pytest.mark.skipif(cuda.card_count() > 0, reason="the card works")
+@pytest.mark.skipif(cuda.gpu_count() > 0, reason="the card works")
 def test_a_card_that_does_not_work_is_a_finding(monkeypatch):
-    monkeypatch.setattr(cuda, "card_count", lambda: 1)
+    monkeypatch.setattr(cuda, "gpu_count", lambda: 1)
     assert [finding.status for finding in findings.gpus()] == ["fail"] * 3

@@ -8,10 +8,10 @@ import pytest
 import typer.main
 import yaml
 
-from streamer.sizes import parse_size
-from streamer_app.allow import AllowGuard
+from streamer.units import parse_size
 from streamer_app.cli import cli
-from streamer_app.settings import Settings
+from streamer_app.loading.allow import AllowGuard
+from streamer_app.server.settings import Settings
 from tests.conftest import missing, require_program
 from tests.sidecar.pod_rules import objections
 

@@ -8,7 +8,7 @@ import huggingface_hub.constants  # noqa: F401 (it must read its variables befor
 import pytest
 
 from streamer import Config
-from streamer.job import Job
+from streamer.runtime.job import Job
 from tests.conftest import require_program
 from tests.rigs.origin import start_origin
 from tests.sources import stores

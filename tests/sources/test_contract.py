@@ -11,8 +11,8 @@ import torch
 import streamer
 from streamer import Config
 from streamer.errors import DeniedError, FormatError, IntegrityError, NotFoundError
-from streamer.guard import Guard
-from streamer.job import Job
+from streamer.runtime.guard import Guard
+from streamer.runtime.job import Job
 from streamer.sources import locate
 from tests.rigs.tensors import assert_identical, write, write_sharded
 from tests.sources.conftest import KINDS

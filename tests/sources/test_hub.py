@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 import streamer
 from streamer import Config
 from streamer.errors import DeniedError, IntegrityError, NotFoundError, OptionError, StreamerWarning
-from streamer.job import Job
+from streamer.runtime.job import Job
 from streamer.sources import locate
-from streamer.sources.retry import OutageError
+from streamer.sources.http.retry import OutageError
 from tests.rigs.tensors import assert_identical, small_model, write, write_sharded
 
 REPO = "hf://org/repo"

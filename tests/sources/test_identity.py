@@ -11,8 +11,8 @@ import torch
 import streamer
 from streamer import Config
 from streamer.errors import IntegrityError
-from streamer.sources.urls import unsigned
-from streamer.sources.validators import too_fresh
+from streamer.sources.http.validators import too_fresh
+from streamer.urls import unsigned
 from tests.rigs.tensors import assert_identical, write
 
 RANGES = Config(chunk_bytes=128 << 10, readers=1)

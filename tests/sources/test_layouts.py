@@ -7,7 +7,7 @@ import torch
 
 import streamer
 from streamer.errors import FormatError, NotFoundError, OptionError, StreamerWarning
-from streamer.layouts import choose_files
+from streamer.sources.layouts import choose_files
 from tests.rigs.tensors import assert_identical, small_model, write, write_sharded
 
 SHARDS = "model-00001-of-00002.safetensors model-00002-of-00002.safetensors"

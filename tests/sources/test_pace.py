@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from streamer.sources import pace
-from streamer.sources.pace import TICK, Pace, StalledError, Watch
+from streamer.sources.http import stalls as pace
+from streamer.sources.http.stalls import TICK, Pace, StalledError, Watch
 
 RANGE = 16 << 20
 

@@ -3,11 +3,11 @@ import pytest
 import streamer
 from streamer import Config
 from streamer.errors import DeniedError, SourceError
-from streamer.guard import Guard
-from streamer.job import Job
+from streamer.runtime.guard import Guard
+from streamer.runtime.job import Job
 from streamer.sources import locate
-from streamer.sources.proxies import proxy_for
-from streamer.sources.urls import origin_of
+from streamer.sources.http.proxies import proxy_for
+from streamer.urls import origin_of
 from tests.rigs.origin import start_origin
 from tests.rigs.tensors import assert_identical, write
 from tests.sources.stores import ProxyHandler

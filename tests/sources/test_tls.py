@@ -11,8 +11,8 @@ import torch
 import streamer
 from streamer import Config
 from streamer.errors import DeadlineError
-from streamer.sizes import MiB
-from streamer.sources import openssl
+from streamer.sources.http import openssl
+from streamer.units import MiB
 from tests.conftest import require_program
 from tests.rigs.origin import Handler, start_origin
 from tests.rigs.processes import make_certificate

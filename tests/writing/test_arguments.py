@@ -110,7 +110,7 @@ def test_checksums_give_way_before_the_header_overflows(tmp_path):
     ],
 )
 def test_what_a_load_would_refuse_is_not_saved(tmp_path, monkeypatch, limit, suffix):
-    monkeypatch.setattr(f"streamer.writing.{limit}", 1)
+    monkeypatch.setattr(f"streamer.writers.{limit}", 1)
     with pytest.raises(OptionError, match="above the 1 that a load accepts"):
         streamer.save(ONE | {"b": torch.ones(1)}, tmp_path / f"a{suffix}")
     assert not os.listdir(tmp_path)

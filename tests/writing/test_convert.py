@@ -9,10 +9,10 @@ import torch
 from typer.testing import CliRunner
 
 import streamer
-from streamer.options import parse_options
-from streamer.sizes import MiB
-from streamer.writing.converting import convert
-from streamer.writing.request import parse_request
+from streamer.loading.options import parse_options
+from streamer.units import MiB
+from streamer.writers.converting import convert
+from streamer.writers.request import parse_request
 from streamer_app.cli import cli
 from tests.rigs.processes import run_python
 from tests.rigs.tensors import assert_identical, cast, write, write_sharded, write_sparse
@@ -132,10 +132,10 @@ def test_from_http_to_s3_and_onto_itself(origin, minio, checkpoint, tensors):
 def test_memory_is_bounded_for_one_huge_tensor(tmp_path, minio):
     script = """
         import os, sys, torch, streamer
-        from streamer.capacity import resident_memory
-        from streamer.options import parse_options
-        from streamer.writing.converting import convert
-        from streamer.writing.request import parse_request
+        from streamer.devices.capacity import resident_memory
+        from streamer.loading.options import parse_options
+        from streamer.writers.converting import convert
+        from streamer.writers.request import parse_request
 
         source, folder, bucket = sys.argv[1:]
         config = streamer.Config(staging_bytes=16 << 20, chunk_bytes=5 << 20)

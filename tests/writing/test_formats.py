@@ -13,8 +13,8 @@ from tensorizer import CryptographyError, TensorDeserializer, TensorSerializer
 from tensorizer.serialization import HashMismatchError
 
 import streamer
-from streamer.formats.safetensors import TORCH_NAMES
-from streamer.writing import disk
+from streamer.formats.safetensors.reader import TORCH_NAMES
+from streamer.writers import disk
 from tests.rigs.tensors import assert_identical, random_tensor
 from tests.writing.readers import (
     awkward_tensors,

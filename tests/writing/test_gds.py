@@ -14,11 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamer
-from streamer import gds
-from streamer.devices import cufile
-from streamer.gds import PAGE
-from streamer.writing import saving
-from streamer.writing import tensors as live
+from streamer.devices import cufile, gds
+from streamer.devices.gds import PAGE
+from streamer.writers import saving
+from streamer.writers import tensors as live
 from tests.rigs.late_device import LateDevice
 from tests.rigs.tensors import assert_identical, cast, random_tensor, small_model
 from tests.writing.readers import awkward_tensors, each_format, read, resolved
@@ -128,7 +127,7 @@ def library(monkeypatch, tmp_path):
 @pytest.fixture
 def on_card(monkeypatch):
     for module in (live, saving):
-        monkeypatch.setattr(module, "is_on_card", lambda tensor: True)
+        monkeypatch.setattr(module, "is_on_gpu", lambda tensor: True)
 
 
 @pytest.fixture

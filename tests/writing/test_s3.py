@@ -11,8 +11,8 @@ import torch
 
 import streamer
 from streamer.errors import DeniedError, NotFoundError
-from streamer.sizes import GiB, MiB
-from streamer.writing.s3 import part_size
+from streamer.units import GiB, MiB
+from streamer.writers.s3 import part_size
 from tests.rigs.tensors import assert_identical, random_tensor, small_model
 from tests.writing.readers import each_format, read, read_tensorizer
 

@@ -1,0 +1,1 @@
+"""Serving a request to load a model."""

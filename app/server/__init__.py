@@ -1,0 +1,1 @@
+"""The daemon's process: its settings, sockets and routes."""

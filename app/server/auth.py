@@ -1,0 +1,112 @@
+"""What a request must pass before it is routed.
+
+With a token, that decides. Without one, the daemon is on loopback, and must keep out web pages.
+A page can rebind its own host name, which the Host header gives away. Or it can send a request
+that needs no CORS preflight, which cannot be JSON or a DELETE.
+"""
+
+import asyncio
+import base64
+import hmac
+import re
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from streamer.errors import UnauthorizedError
+from streamer.units import MiB
+
+from .replies import refusal, status_page
+from .settings import is_loopback
+
+_HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::\d*)?")
+_PROBES = ("/healthz", "/readyz")
+_LONGEST_BODY = MiB
+_BODY_SECONDS = 30.0
+
+
+class Token:
+    def __init__(self, secret: str) -> None:
+        self._secret = secret.encode()
+
+    def matches(self, offered: object) -> bool:
+        return (
+            isinstance(offered, str)
+            and offered.isascii()
+            and hmac.compare_digest(offered.encode(), self._secret)
+        )
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, token: Token | None) -> None:
+        self._app = app
+        self._token = token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        objection = self._objection(scope)
+        if objection is None and scope["method"] == "POST":
+            body = await _read_body(receive)
+            if isinstance(body, bytes):
+                receive = _replay(body, receive)
+            else:
+                objection = body
+        await (objection or self._app)(scope, receive, send)
+
+    def _objection(self, scope: Scope) -> Response | None:
+        headers, method = Headers(scope=scope), scope["method"]
+        if scope["path"] in _PROBES and method in ("GET", "HEAD"):
+            return None
+        if self._token is None:
+            host = _HOST.fullmatch(headers.get("host", ""))
+            if host is None or not is_loopback(host[1] or host[2]):
+                return refusal(403, "bad_host", "address the daemon as 127.0.0.1 or localhost")
+        elif not self._token.matches(_offered(scope, headers)):
+            return _unauthorized(scope, headers)
+        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if method == "POST" and media_type != "application/json":
+            return refusal(415, "bad_content_type", "send Content-Type: application/json")
+        return None
+
+
+def _offered(scope: Scope, headers: Headers) -> str | None:
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    # A source's URL can carry only a password. Browsers repeat those unasked, so only for reading.
+    reading = scope["method"] in ("GET", "HEAD") and scope["path"].endswith("/model.safetensors")
+    if scheme.lower() == "basic" and reading:
+        with suppress(ValueError):
+            return base64.b64decode(value).decode().partition(":")[2]
+    return value.strip() if scheme.lower() == "bearer" else None
+
+
+def _unauthorized(scope: Scope, headers: Headers) -> Response:
+    # A browser cannot open a page with a token. The page holds no data, and asks for one.
+    if scope["path"] == "/" and "text/html" in headers.get("accept", ""):
+        reply = status_page(401)
+    else:
+        reply = refusal(401, UnauthorizedError.code, "send the token, as Authorization: Bearer")
+    reply.headers["WWW-Authenticate"] = "Bearer"
+    return reply
+
+
+async def _read_body(receive: Receive) -> bytes | Response:
+    body = bytearray()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_BODY_SECONDS):
+            while (message := await receive())["type"] == "http.request":
+                body += message.get("body", b"")
+                if len(body) > _LONGEST_BODY:
+                    return refusal(413, "too_large", f"send at most {_LONGEST_BODY} bytes")
+                if not message.get("more_body"):
+                    return bytes(body)
+    return refusal(408, "incomplete", f"send the whole body within {_BODY_SECONDS:g} s")
+
+
+def _replay(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay

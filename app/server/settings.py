@@ -1,0 +1,114 @@
+"""The daemon's settings: flags first, then `STREAMER_*` variables."""
+
+import ipaddress
+import json
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from streamer.config import Config
+from streamer.errors import OptionError
+from streamer.protocol.daemon_api import read_token
+from streamer.units import parse_size
+from streamer.urls import expand_home, origin_of, scheme_of
+
+from ..schema import LoadRequest
+
+DEFAULT_PORT = 8470
+
+# A name ends at the first `=`, unless what comes before is plainly a path or a URL.
+_NAMED = re.compile(r"(?![./~]|[^=]*://)([^=]+)=(.+)", re.DOTALL)
+
+
+def _size(value: object) -> object:
+    return parse_size(value) if isinstance(value, str) else value
+
+
+def _items(value: Any) -> Any:
+    """A variable holds a JSON list, or items between commas or spaces."""
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.startswith("[") else re.findall(r"[^,\s]+", value)
+
+
+def _preload(text: object) -> dict[str, object]:
+    if not isinstance(text, str):
+        raise ValueError("must be [NAME=]SOURCE")
+    named = _NAMED.fullmatch(text)
+    name, source = named.groups() if named else (None, text)
+    if not scheme_of(source):
+        source = os.path.join(os.getcwd(), expand_home(source))
+    return {"source": source, "name": name, "pin": True, "wait": False}
+
+
+def _peer(url: str) -> str:
+    if scheme_of(url) not in ("http", "https") or re.search(r"[@?#]|[^!-~]", url):
+        raise ValueError("must be a daemon's URL, such as http://streamer-peers:8470")
+    origin_of(url)
+    return url
+
+
+PeerUrl = Annotated[str, AfterValidator(_peer)]
+Size = Annotated[int | None, BeforeValidator(_size)]
+Preload = Annotated[LoadRequest, BeforeValidator(_preload)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="STREAMER_", env_ignore_empty=True, frozen=True)
+
+    host: str = "127.0.0.1"
+    port: int = Field(DEFAULT_PORT, ge=0, le=65535)
+    socket: Path | None = None
+    preload: Annotated[list[Preload], NoDecode, BeforeValidator(_items)] = []
+    host_memory: Size = None
+    gpu_memory: Size = None
+    cache_dir: Path | None = None
+    cache_size: Size = None
+    state_dir: Path | None = None
+    allow: Annotated[list[str], NoDecode, BeforeValidator(_items)] = []
+    peer: Annotated[list[PeerUrl], NoDecode, BeforeValidator(_items)] = []
+    token_file: Path | None = None
+    max_loads: int = Field(64, ge=1)
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _not_a_service_link(cls, port: object) -> object:
+        # Kubernetes sets STREAMER_PORT=tcp://... in every pod that sees a Service named streamer.
+        return DEFAULT_PORT if str(port).startswith("tcp://") else port
+
+    @cached_property
+    def token(self) -> str | None:
+        return read_token(self.token_file)
+
+    @property
+    def config(self) -> Config:
+        return Config(cache_dir=self.cache_dir, cache_bytes=self.cache_size)
+
+
+def read_settings(**flags: Any) -> Settings:
+    try:
+        settings = Settings(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        flag = f"--{name.replace('_', '-')} (STREAMER_{name.upper()})"
+        raise OptionError(f"{flag}: {problem['msg'].removeprefix('Value error, ')}") from None
+    if settings.token is None and not is_loopback(settings.host):
+        raise OptionError(
+            f"--host {settings.host} is beyond loopback, so it needs a token; pass --token-file"
+        )
+    if settings.cache_size is not None and settings.cache_dir is None:
+        raise OptionError("--cache-size bounds --cache-dir; pass that too")
+    return settings
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

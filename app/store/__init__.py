@@ -1,0 +1,1 @@
+"""The models that the daemon holds, and the memory that they take."""

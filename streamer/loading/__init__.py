@@ -1,0 +1,1 @@
+"""A load from its options to its tensors. Start at `pipeline`."""

@@ -1,0 +1,1 @@
+"""Loading into a `torch.nn.Module`."""

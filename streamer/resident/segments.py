@@ -1,0 +1,222 @@
+"""The memory of one resident model, held by one file descriptor."""
+
+import errno
+import fcntl
+import os
+import socket
+import threading
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from streamer.devices import Device, cuda, memory, vmm
+from streamer.devices.memory import HUGE_PAGE
+from streamer.errors import BudgetError, DeviceError
+from streamer.units import align, format_size
+
+_SEALS = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+
+
+class Segment(ABC):
+    """Filled once through `writable`, then sealed and never changed."""
+
+    fd: int
+    size: int
+
+    @abstractmethod
+    def writable(self) -> torch.Tensor: ...
+
+    def prefault(self, address: int, nbytes: int) -> None:  # noqa: B027 (optional)
+        """Ready a part of the writable mapping, just before it is filled."""
+
+    def seal(self, table: bytes) -> None:  # noqa: B027 (optional)
+        """Call once the writable mapping is dropped. A segment that outlives us keeps `table`."""
+
+    def allocated(self) -> int:
+        """How much of its memory it has taken so far."""
+        return self.size
+
+    def lend(self) -> int:
+        """A descriptor to send to one client. The caller closes it."""
+        return os.dup(self.fd)
+
+    def is_lent(self) -> bool:
+        """Whether the kernel says that a client has it, which it can tell only of a named file."""
+        return False
+
+    def close(self) -> None:
+        """The memory goes once no client maps it either."""
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+
+class HostSegment(Segment):
+    def __init__(self, fd: int, nbytes: int) -> None:
+        self.fd = fd
+        self.size = nbytes
+        self._base = 0
+        self._tried = bytearray(nbytes // HUGE_PAGE)
+
+    def writable(self) -> torch.Tensor:
+        os.ftruncate(self.fd, self.size)
+        mapping = memory.map_shared(self.fd, self.size)
+        self._base = memory.address_of(mapping)
+        return torch.from_numpy(mapping)
+
+    def prefault(self, address: int, nbytes: int) -> None:
+        # Readers race here harmlessly: making a page huge keeps its bytes.
+        start = address - self._base
+        stop = min(align(start + nbytes, HUGE_PAGE) // HUGE_PAGE, len(self._tried))
+        for page in range(start // HUGE_PAGE, stop):
+            if not self._tried[page]:
+                self._tried[page] = True
+                if not memory.make_huge(self._base + page * HUGE_PAGE):
+                    self._tried = bytearray(b"\1" * len(self._tried))
+
+    def allocated(self) -> int:
+        return os.fstat(self.fd).st_blocks * 512
+
+
+class MemfdSegment(HostSegment):
+    def __init__(self, nbytes: int) -> None:
+        flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
+        super().__init__(os.memfd_create("streamer-model", flags), nbytes)
+
+    def seal(self, table: bytes) -> None:
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _SEALS)
+
+
+class FileSegment(HostSegment):
+    """The weights and then their table, in a file that outlives the process.
+
+    It cannot be sealed, so clients get it read-only. Each one's descriptor carries a shared lock,
+    which lasts for as long as a mapping of it does.
+    """
+
+    def __init__(self, path: Path, fd: int, nbytes: int) -> None:
+        super().__init__(fd, nbytes)
+        self.path = path
+        self.stamp = self._stamp()
+        """Differs if the file is no longer the one that was sealed."""
+        self._backed = bytearray(align(nbytes, HUGE_PAGE) // HUGE_PAGE)
+
+    @classmethod
+    def create(cls, path: Path, nbytes: int) -> Self:
+        return cls(path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o400), nbytes)
+
+    @classmethod
+    def reopen(cls, path: Path) -> Self:
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+        return cls(path, fd, os.fstat(fd).st_size)
+
+    def split_table(self, size: int) -> bytes:
+        """Read the table of a reopened file, whose weights take its first `size` bytes."""
+        table, self.size = os.pread(self.fd, self.size - size, size), size
+        return table
+
+    def prefault(self, address: int, nbytes: int) -> None:
+        super().prefault(address, nbytes)
+        # On a full file system, a write through the mapping would be SIGBUS.
+        start = address - self._base
+        for page in range(start // HUGE_PAGE, align(start + nbytes, HUGE_PAGE) // HUGE_PAGE):
+            if not self._backed[page]:
+                self._reserve(page * HUGE_PAGE, min(HUGE_PAGE, self.size - page * HUGE_PAGE))
+                self._backed[page] = True
+
+    def seal(self, table: bytes) -> None:
+        self._reserve(self.size, len(table))
+        if os.pwrite(self.fd, table, self.size) != len(table):
+            raise _full(self.path, self.size)
+        self.stamp = self._stamp()
+
+    def lend(self) -> int:
+        fd = self._open_again()
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        return fd
+
+    def is_lent(self) -> bool:
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(self.fd, fcntl.LOCK_UN)
+        return False
+
+    def close(self) -> None:
+        self.path.unlink(missing_ok=True)
+        super().close()
+
+    def _open_again(self) -> int:
+        # Not by its path, where another file may be by now.
+        return os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
+
+    def _reserve(self, offset: int, nbytes: int) -> None:
+        try:
+            os.posix_fallocate(self.fd, offset, nbytes)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise _full(self.path, self.size) from None
+
+    def _stamp(self) -> str:
+        status = os.fstat(self.fd)
+        return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
+
+
+def _full(path: Path, nbytes: int) -> BudgetError:
+    space = os.statvfs(path.parent)
+    return BudgetError(
+        f"{path.parent} has no room for a model of {format_size(nbytes)}, with "
+        f"{format_size(space.f_bavail * space.f_frsize)} free; enlarge it, or unload a model"
+    )
+
+
+class GpuSegment(Segment):
+    def __init__(self, card: int, nbytes: int) -> None:
+        self.card = card
+        self.fd, self.size = vmm.create(card, nbytes)
+        self._readable: torch.Tensor | None = None
+        self._mapping = threading.Lock()
+
+    def writable(self) -> torch.Tensor:
+        return vmm.map_descriptor(self.card, self.fd, self.size, writable=True)
+
+    def readable(self) -> torch.Tensor:
+        """One mapping, kept until the segment is closed, serves every reader."""
+        with self._mapping:
+            if self._readable is None:
+                self._readable = vmm.map_descriptor(self.card, self.fd, self.size, writable=False)
+            return self._readable
+
+    def close(self) -> None:
+        self._readable = None
+        super().close()
+
+
+def new_segment(device: Device, nbytes: int) -> Segment:
+    if isinstance(device, cuda.CudaDevice):
+        return GpuSegment(device.index, nbytes)
+    return MemfdSegment(nbytes)
+
+
+def prove_gpu_sharing(card: int) -> None:
+    """Write a small segment, pass it over a socket and read it back, or raise `DeviceError`."""
+    pattern = torch.arange(4096, device="cpu").remainder(251).to(torch.uint8)
+    segment = GpuSegment(card, len(pattern))
+    try:
+        segment.writable()[: len(pattern)].copy_(pattern)
+        left, right = socket.socketpair()
+        with left, right:
+            socket.send_fds(left, [b"."], [segment.fd])
+            _, (fd,), _, _ = socket.recv_fds(right, 1, 1)
+    finally:
+        segment.close()
+    try:
+        seen = vmm.map_descriptor(card, fd, segment.size, writable=False)[: len(pattern)].cpu()
+    finally:
+        os.close(fd)
+    if not torch.equal(seen, pattern):
+        raise DeviceError(f"memory shared on cuda:{card} read back wrong; load to cpu")

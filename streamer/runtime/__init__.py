@@ -1,0 +1,1 @@
+"""What every stage runs on: jobs, threads, cancellation and progress."""

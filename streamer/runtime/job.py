@@ -1,0 +1,244 @@
+"""The lifetime of one load: its threads, its open files, its deadline and its cancellation."""
+
+import asyncio
+import inspect
+import itertools
+import math
+import sys
+import threading
+import warnings
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from traceback import walk_tb
+from typing import Any, TypeVar, TypeVarTuple
+
+from streamer.config import Config
+from streamer.errors import DeadlineError, StreamerWarning
+
+from .guard import Guard
+from .meter import Meter
+from .workers import Workers
+
+T = TypeVar("T")
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+
+_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Stopped(BaseException):
+    """Unwinds a worker thread whose job has failed or been cancelled. Callers never see it."""
+
+
+class Job:
+    """What the stages of a load share. Make one with `open_job`."""
+
+    def __init__(self, config: Config, guard: Guard | None = None) -> None:
+        self.config = config
+        self.pinned_limit = config.staging_bytes
+        """What a GPU's pool may keep, even while a stage runs on a smaller budget."""
+        self.longest_sleep = math.inf
+        self.guard = guard or Guard()
+        self.meter = Meter()
+        self.warnings: list[str] = []
+        self._workers = Workers()
+        self._resources = ExitStack()
+        self._shared: dict[object, Any] = {}
+        self._shared_lock = threading.RLock()
+        self._stopped = threading.Event()
+        self._wakers: dict[int, Callable[[], object]] = {}
+        self._wakers_lock = threading.Lock()
+        self._waker_keys = itertools.count()
+        self._failure: BaseException | None = None
+
+    def child(self, config: Config) -> "Job":
+        """A job that can fail without failing this one. It stops and closes when this one does."""
+        child = Job(config, self.guard)
+        child.meter, child.warnings = self.meter, self.warnings
+        self._resources.enter_context(self.on_cancel(child.stop))
+        self.add_cleanup(child.close)
+        return child
+
+    async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        """Call `function` on a worker thread, and never return while it is still running.
+
+        Cancelling an `await` does not stop a thread, so cancellation stops the job and waits.
+        """
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+        results: list[T] = []
+        errors: list[BaseException] = []
+
+        def announce() -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(ended.set)
+
+        def task() -> Callable[[], None]:
+            try:
+                results.append(function(*args))
+            except BaseException as error:
+                _release_frames(error)
+                if not isinstance(error, Exception | Stopped):
+                    # From a caller's callback. asyncio would take it for a signal meant for itself.
+                    self.abort(error)
+                errors.append(error if isinstance(error, Exception) else Stopped())
+            return announce
+
+        self._workers.submit(task)
+        cancelled = False
+        while not ended.is_set():
+            try:
+                await ended.wait()
+            except asyncio.CancelledError:
+                cancelled = True
+                self.stop()
+        if cancelled:
+            results.clear()
+            raise asyncio.CancelledError
+        if errors:
+            raise errors.pop()
+        return results.pop()
+
+    async def gather(self, *coroutines: Coroutine[Any, Any, object]) -> None:
+        """Run them all. The first failure stops the job, and is raised once all have ended."""
+        async with asyncio.TaskGroup() as group:
+            for coroutine in coroutines:
+                self.spawn(group, coroutine)
+        self.raise_if_cancelled()
+
+    def spawn(self, group: asyncio.TaskGroup, coroutine: Coroutine[Any, Any, object]) -> None:
+        """Add a task whose failure becomes the job's, and so stops the others."""
+
+        async def guarded() -> None:
+            try:
+                await coroutine
+            except Stopped:
+                pass
+            except Exception as error:
+                self.abort(error)
+
+        # One that is cancelled before its first step would warn that it was never awaited.
+        group.create_task(guarded()).add_done_callback(lambda _: coroutine.close())
+
+    async def map(
+        self, function: Callable[[T], R], items: Iterable[T], concurrency: int
+    ) -> list[R]:
+        """Call `function` on each item, `concurrency` at a time, starting them in order."""
+        numbered = list(enumerate(items))
+        waiting = iter(numbered)
+        results: dict[int, R] = {}
+
+        async def worker() -> None:
+            for number, item in waiting:
+                self.raise_if_cancelled()
+                results[number] = await self.run(function, item)
+
+        await self.gather(*(worker() for _ in range(min(concurrency, len(numbered)))))
+        return [results[number] for number, _ in numbered]
+
+    def warn(self, message: str) -> None:
+        """Tell the caller, from any thread. A daemon passes `warnings` on to its client."""
+        self.warnings.append(message)
+        warnings.warn(message, StreamerWarning, stacklevel=1)
+
+    def abort(self, error: BaseException) -> None:
+        """Fail the job from any thread. The first cause is the one that the caller sees."""
+        if not self._stopped.is_set():
+            self._failure = self._failure or error
+        self.stop()
+
+    @property
+    def failure(self) -> BaseException | None:
+        """What `abort` was given."""
+        return self._failure
+
+    def stop(self) -> None:
+        with self._wakers_lock:
+            if not self._stopped.is_set():
+                self._stopped.set()
+                for wake in self._wakers.values():
+                    wake()
+
+    def raise_if_cancelled(self) -> None:
+        if self._stopped.is_set():
+            raise Stopped
+
+    def sleep(self, seconds: float) -> None:
+        if self._stopped.wait(min(seconds, self.longest_sleep)):
+            raise Stopped
+
+    @contextmanager
+    def on_cancel(self, wake: Callable[[], object]) -> Iterator[None]:
+        """While the body runs, stopping the job calls `wake`, which must unblock it at once."""
+        key = next(self._waker_keys)
+        with self._wakers_lock:
+            self.raise_if_cancelled()
+            self._wakers[key] = wake
+        try:
+            yield
+        finally:
+            with self._wakers_lock:
+                del self._wakers[key]
+
+    def add_cleanup(self, close: Callable[[], object]) -> None:
+        """Call `close` when the job ends, after all its threads have."""
+        self._resources.callback(close)
+
+    def shared(self, key: object, make: Callable[[], T]) -> T:
+        """The job's one instance of something costly, such as a connection pool."""
+        with self._shared_lock:
+            if key not in self._shared:
+                self._shared[key] = make()
+            instance: T = self._shared[key]
+            return instance
+
+    def close(self) -> None:
+        self.stop()
+        self._workers.close()
+        self._resources.close()
+        self._shared.clear()
+
+
+@asynccontextmanager
+async def open_job(config: Config, guard: Guard | None = None) -> AsyncIterator[Job]:
+    """A job that keeps its deadline and leaves nothing behind, however the body ends."""
+    job = Job(config, guard)
+    callers = sys.exception()
+    deadline = asyncio.timeout(config.deadline)
+    try:
+        try:
+            async with deadline:
+                yield job
+        except Stopped:
+            pass
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise DeadlineError(
+                f"the deadline of {config.deadline:g} s passed with {job.meter.completed.value} of "
+                f"{job.meter.total_bytes} bytes loaded; check the store, or raise Config.deadline"
+            ) from None
+        else:
+            if job.failure is None:
+                return
+        raise job.failure or asyncio.CancelledError
+    except BaseException as error:
+        _release_frames(error, until=callers)
+        raise
+    finally:
+        job._failure = None
+        job.close()
+
+
+def _release_frames(error: BaseException | None, until: BaseException | None = None) -> None:
+    """Drop the locals in a traceback, or whoever keeps the error would keep half a model."""
+    seen = {id(until)}
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for frame, _ in walk_tb(error.__traceback__):
+            # Clearing a suspended coroutine ends it, and it may be one of the caller's.
+            ours = frame.f_globals.get("__name__", "").startswith("streamer")
+            if ours or not frame.f_code.co_flags & _SUSPENDABLE:
+                with suppress(RuntimeError):  # It is still running.
+                    frame.clear()
+        error = error.__cause__ or error.__context__

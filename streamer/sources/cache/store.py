@@ -1,0 +1,222 @@
+"""The cache's folder: its entries, their share of its size, and which of them goes first.
+
+    v1/lock                  held while an entry is opened, grown or evicted
+    v1/KEY-SIZE/claim        the bytes that the entry may hold; locked, shared, by all who use it
+    v1/KEY-SIZE/...          the entry's own files
+
+An entry claims room before it writes, so a process that is killed leaves nothing uncounted.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from streamer.runtime.job import Job
+from streamer.units import KiB, MiB, format_size
+
+from .modes import make_folder, open_file
+
+FORMAT = "v1"
+
+_ENTRY = re.compile(r"[0-9a-f]{32}-([0-9]{1,19})")
+_ENTRY_OVERHEAD = 16 * KiB
+_CLAIM_STEP = 128 * MiB
+_LOCK_SECONDS = 5.0
+
+
+def key_of(*facts: object) -> str:
+    """Names on disk are digests, so they give away nothing of a URL."""
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+
+class _Claim(NamedTuple):
+    used_at: int
+    folder: Path
+    nbytes: int
+
+
+class Store:
+    """One job's use of the folder."""
+
+    def __init__(self, job: Job, folder: str | os.PathLike[str]) -> None:
+        self.job = job
+        self.folder = Path(os.path.abspath(os.path.expanduser(folder)), FORMAT)
+        self.writable = True
+        self._usable = True
+        self._turn = threading.Lock()
+        self._warned: dict[str, object] = {}
+
+    def warn(self, topic: str, message: str) -> None:
+        """Once a load for each topic."""
+        mine = object()
+        if self._warned.setdefault(topic, mine) is mine:
+            self.job.warn(message)
+
+    def stop_writing(self, cause: str, fix: str) -> None:
+        self.writable = False
+        self.warn(
+            "writing",
+            f"the cache in {self.folder.parent} {cause}, so this load is not kept in full; {fix}",
+        )
+
+    def failed(self, error: OSError) -> None:
+        self.stop_writing(
+            f"cannot be written ({error.strerror or error})",
+            "check its disk's free space and its permissions",
+        )
+
+    def open(self, key: str, size: int) -> "Entry | None":
+        """An entry of at most `size` bytes, safe from eviction until the job ends."""
+        if not self._usable:
+            return None
+        folder = self.folder / f"{key}-{size}"
+        try:
+            with self._locked():
+                if (folder / "spoiled").exists() and not _evict(folder):
+                    return None
+                make_folder(folder)
+                fresh = not any(folder.iterdir())
+                fd = open_file(folder / "claim", os.O_RDWR)
+                self.job.add_cleanup(partial(os.close, fd))
+                fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                _write_claim(fd, 0 if fresh else _read_claim(folder, size).nbytes)
+        except OSError as error:
+            self.failed(error)
+            return None
+        return Entry(self, folder, fd, size)
+
+    def grow(self, entry: "Entry", least: int) -> int:
+        """Claim at least `least` more bytes, and count those granted. Zero if there is no room."""
+        with self._locked():
+            own = _read_claim(entry.folder, entry.size).nbytes
+            if own == entry.size:
+                return entry.size
+            # A header takes only its own room, lest `inspect` evict a model.
+            wanted = min(entry.size - own, least if least < MiB else max(least, _CLAIM_STEP))
+            claims = list(self._claims())
+            used = _room_of(claims)
+            limit = self.job.config.cache_bytes or (used + shutil.disk_usage(self.folder).free) // 2
+            # A file that can never fit evicts nothing for its tensors.
+            if least < MiB or entry.size + _ENTRY_OVERHEAD <= limit:
+                used = _evict_down_to(claims, limit - wanted)
+            granted = min(wanted, limit - used)
+            if granted >= min(least, wanted):
+                _write_claim(entry.fd, own + granted)
+                return entry.size if own + granted == entry.size else granted
+        self.stop_writing(
+            f"has no more room within its {format_size(limit)}",
+            "raise --cache-size or Config.cache_bytes",
+        )
+        return 0
+
+    def trim(self) -> None:
+        """The size may have been lowered since the last write."""
+        if self.job.config.cache_bytes and self._usable:
+            with suppress(OSError), self._locked():
+                _evict_down_to(list(self._claims()), self.job.config.cache_bytes)
+
+    def _claims(self) -> Iterator[_Claim]:
+        for name in os.listdir(self.folder):
+            if match := _ENTRY.fullmatch(name):
+                yield _read_claim(self.folder / name, int(match[1]))
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._turn:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(self.folder)
+            fd = open_file(self.folder / "lock", os.O_RDWR)
+            try:
+                give_up = time.monotonic() + _LOCK_SECONDS
+                while not _try_lock(fd):
+                    if not self._usable or time.monotonic() > give_up:
+                        self._usable = False
+                        raise TimeoutError(f"another process held its lock for {_LOCK_SECONDS:g} s")
+                    self.job.sleep(0.002)
+                yield
+            finally:
+                fcntl.flock(fd, fcntl.LOCK_UN)  # A child forked meanwhile would keep it otherwise.
+                os.close(fd)
+
+
+class Entry:
+    def __init__(self, store: Store, folder: Path, fd: int, size: int) -> None:
+        self.store = store
+        self.folder = folder
+        self.fd = fd
+        self.size = size
+        self._credit = 0
+        self._lock = threading.Lock()
+
+    def make_room(self, nbytes: int) -> bool:
+        """Whether `nbytes` may now be written."""
+        with self._lock:
+            if self.store.writable and self._credit < nbytes:
+                self._credit += self.store.grow(self, nbytes - self._credit)
+            if not self.store.writable:
+                return False
+            self._credit -= nbytes
+            return True
+
+    def resize(self, nbytes: int) -> bool:
+        """Whether the entry may now hold `nbytes` in all."""
+        return self.make_room(max(0, nbytes - _read_claim(self.folder, self.size).nbytes))
+
+    def spoil(self) -> None:
+        """Have the next load start this entry afresh."""
+        with suppress(OSError):
+            os.close(open_file(self.folder / "spoiled", os.O_WRONLY))
+
+
+def _read_claim(folder: Path, size: int) -> _Claim:
+    """A claim that cannot be read counts in full, and as the oldest."""
+    try:
+        with open(folder / "claim", "rb", buffering=0) as file:
+            text, used_at = file.read(20), os.fstat(file.fileno()).st_mtime_ns
+    except OSError:
+        return _Claim(0, folder, size)
+    return _Claim(used_at, folder, min(int(text), size) if text.isdigit() else size)
+
+
+def _write_claim(fd: int, nbytes: int) -> None:
+    os.pwrite(fd, b"%020d" % nbytes, 0)
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _room_of(claims: list[_Claim]) -> int:
+    return sum(claim.nbytes + _ENTRY_OVERHEAD for claim in claims)
+
+
+def _evict_down_to(claims: list[_Claim], nbytes: int) -> int:
+    """Least recently used first. Returns the room that the rest take."""
+    used = _room_of(claims)
+    for claim in sorted(claims):
+        if used > nbytes and _evict(claim.folder):
+            used -= _room_of([claim])
+    return used
+
+
+def _evict(folder: Path) -> bool:
+    """Remove an entry unless it is in use."""
+    with suppress(OSError), open(folder / "claim", "rb") as claim:
+        if not _try_lock(claim.fileno()):
+            return False
+    shutil.rmtree(folder, ignore_errors=True)
+    return not folder.exists()

@@ -1,0 +1,1 @@
+"""HTTP and HTTPS, on which the S3 and Hub sources build."""

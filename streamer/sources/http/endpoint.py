@@ -1,0 +1,103 @@
+"""Asking a server for one object: credentials, redirects and what each status means."""
+
+from collections.abc import Mapping
+from urllib.parse import urljoin
+
+from streamer.errors import DeniedError, IntegrityError, NotFoundError, OptionError, SourceError
+from streamer.runtime.job import Job
+from streamer.urls import basic_credentials, origin_of, redact, unsigned
+
+from .retry import retry_after
+from .stalls import TransientError, Watch
+from .transport import Reply, send
+
+_MOST_REDIRECTS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
+
+
+class Endpoint:
+    """A plain URL. Stores that sign requests, or explain their errors, subclass this."""
+
+    immutable = False
+    """The URL itself pins the version, so validators, which vary among mirrors, are ignored."""
+
+    def __init__(self, job: Job, url: str, ca_bundle: str | None = None) -> None:
+        self.job = job
+        self.url = url
+        self.name = redact(url)
+        self.landing: str | None = None
+        """Where to ask instead, once the URL's redirects have begun to lead elsewhere."""
+        self._ca_bundle = ca_bundle
+
+    @property
+    def identity(self) -> str:
+        """The same for every URL of this object, and for no other object."""
+        return unsigned(self.url)
+
+    def address(self) -> tuple[str, Mapping[str, str]]:
+        """The URL and the credentials for the next attempt."""
+        credentials = basic_credentials(self.url)
+        return self.url, {"Authorization": credentials} if credentials else {}
+
+    def redirect(self, reply: Reply) -> str | None:
+        return reply.headers["Location"] if reply.status in _REDIRECTS else None
+
+    def is_final(self, reply: Reply) -> bool:
+        return reply.status in (200, 206, 416)
+
+    def fault(self, reply: Reply) -> Exception:
+        """What an unsuccessful reply means."""
+        return status_fault(self.name, reply)
+
+    def ask(self, headers: Mapping[str, str], watch: Watch, method: str = "GET") -> Reply:
+        """One attempt, through any redirects, that ends in a final reply."""
+        url, credentials = self.address()
+        home, url = origin_of(url), self.landing or url
+        for hops in range(_MOST_REDIRECTS):
+            self.job.guard.check_url(url, self.name)
+            own = credentials if origin_of(url) == home else {}
+            reply = send(self.job, method, url, {**headers, **own}, watch, self._ca_bundle)
+            if self.is_final(reply):
+                reply.redirected = hops > 0
+                return reply
+            with reply:
+                target = self.redirect(reply)
+                if target is None:
+                    raise self.fault(reply)
+            url = self.follow(url, target)
+            self.job.guard.check_redirect(url, self.name)
+        raise SourceError(f"{self.name} redirects {_MOST_REDIRECTS} times; check the server")
+
+    def follow(self, url: str, target: str) -> str:
+        try:
+            # `http.client` decodes headers as Latin-1, but servers send UTF-8.
+            target = urljoin(url, target.encode("latin-1").decode(errors="replace"))
+            secure = origin_of(target).scheme == "https"
+        except (OptionError, ValueError):
+            raise SourceError(f"{self.name} redirects to something other than HTTP") from None
+        if origin_of(url).scheme == "https" and not secure:
+            raise SourceError(f"{self.name} redirects from HTTPS to plain HTTP; fix the server")
+        return target
+
+
+def status_fault(name: str, reply: Reply, detail: str = "") -> Exception:
+    status = f"HTTP {reply.status}" + (f" {detail}" if detail else "")
+    if reply.status in TRANSIENT_STATUSES:
+        return TransientError(status, retry_after(reply.headers["Retry-After"]))
+    if reply.status in (404, 410):
+        return NotFoundError(f"{name} does not exist ({status}); check the URL")
+    if reply.status in (401, 403):
+        return DeniedError(
+            f"access to {name} was denied ({status}); check the credentials, and that a signed "
+            "URL has not expired"
+        )
+    if reply.status == 407:
+        return DeniedError(f"the proxy refused {name} ({status}); check http_proxy's credentials")
+    if reply.status == 412:
+        return replaced(name, status)
+    return SourceError(f"{name} answered {status}; check the URL and the server")
+
+
+def replaced(name: str, evidence: str) -> IntegrityError:
+    return IntegrityError(f"{name} was replaced during the load ({evidence}); load it again")

@@ -1,0 +1,193 @@
+"""Kept-alive HTTP connections whose bodies are received straight into the caller's memory.
+
+`http.client` on threads costs a quarter of the CPU per byte of the async clients, which all
+hand over each piece as a new `bytes`.
+"""
+
+import http.client
+import socket
+import ssl
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from streamer.errors import SourceError
+from streamer.runtime.job import Job
+from streamer.units import KiB
+from streamer.urls import Origin, origin_of, request_target
+
+from .connection import Wire
+from .dialer import Dialer
+from .retry import OutageError
+from .stalls import Pace, TransientError, Watch
+
+_NETWORK_FAULTS = (OSError, http.client.HTTPException)
+_DROPPED = (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError, ssl.SSLZeroReturnError)
+
+
+def send(
+    job: Job,
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    watch: Watch,
+    ca_bundle: str | None = None,
+) -> "Reply":
+    """Send one request. Follows no redirect and judges no status."""
+    origin = origin_of(url)
+    server = job.shared((_Server, origin, ca_bundle), lambda: _Server(job, origin, ca_bundle))
+    return server.request(method, url, headers, watch)
+
+
+class _Server:
+    """One job's connections to one server."""
+
+    def __init__(self, job: Job, origin: Origin, ca_bundle: str | None) -> None:
+        self.idle: list[Wire] = []
+        self._origin = origin
+        self._dialer = Dialer(job, origin, ca_bundle)
+        self._pace = Pace()
+        job.add_cleanup(self._close)
+
+    def request(self, method: str, url: str, headers: Mapping[str, str], watch: Watch) -> "Reply":
+        while True:
+            try:
+                wire, reused = self.idle.pop(), True
+            except IndexError:
+                wire, reused = self._dial(watch), False
+            try:
+                wire.watch = watch
+                watch.begin(self._pace)
+                return Reply(self, wire, self._exchange(wire, method, url, headers), url, headers)
+            except BaseException as error:
+                wire.hang_up()
+                if not isinstance(error, _NETWORK_FAULTS):
+                    raise
+                # A server may close an idle connection at any time; that costs no attempt.
+                if not (reused and isinstance(error, _DROPPED)):
+                    raise self.explain(error) from None
+
+    def explain(self, error: Exception) -> Exception:
+        """Translate a socket's error. Its text is kept only where it cannot hold the URL."""
+        server, proxy = self._origin.authority, self._dialer.proxy
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return SourceError(
+                f"the certificate of {server} is not trusted ({error.verify_message}); "
+                "name its CA in SSL_CERT_FILE, or for S3 in AWS_CA_BUNDLE"
+            )
+        if isinstance(error, socket.gaierror) and error.errno == socket.EAI_NONAME:
+            host, where = (proxy.origin, "proxy's variable") if proxy else (self._origin, "URL")
+            return OutageError(f"the host {host.host} is unknown; check the {where}")
+        if proxy:
+            server += f" through the proxy {proxy.origin.authority}"
+        if isinstance(error, _DROPPED):
+            return TransientError(f"{server} dropped the connection")
+        if isinstance(error, OSError):
+            return TransientError(f"{server}: {error}")
+        return TransientError(f"{server} sent broken HTTP ({type(error).__name__})")
+
+    def _dial(self, watch: Watch) -> Wire:
+        try:
+            return self._dialer.dial(watch)
+        except _NETWORK_FAULTS as error:
+            raise self.explain(error) from None
+
+    def _exchange(
+        self, wire: Wire, method: str, url: str, headers: Mapping[str, str]
+    ) -> http.client.HTTPResponse:
+        scheme, host, port = self._origin
+        target = request_target(url)
+        fields = {"Accept-Encoding": "identity", "User-Agent": "tensor-streamer", **headers}
+        if self._dialer.proxy and scheme == "http":
+            target = f"http://{self._origin.authority.removesuffix(':80')}{target}"
+            fields.update(self._dialer.proxy.headers)
+        connection = http.client.HTTPConnection(host, port)
+        connection.default_port = 443 if scheme == "https" else 80
+        connection.sock = wire
+        try:
+            connection.request(method, target, headers=fields)
+        except ValueError:  # Its text would show the header.
+            raise SourceError(
+                f"the credentials for {host} hold characters that HTTP cannot carry; check them"
+            ) from None
+        return connection.getresponse()
+
+    def _close(self) -> None:
+        while self.idle:
+            self.idle.pop().hang_up()
+
+
+class Reply:
+    """A response whose body is yet to be read. `url` and `sent` are those of its request."""
+
+    def __init__(
+        self,
+        server: _Server,
+        wire: Wire,
+        response: http.client.HTTPResponse,
+        url: str,
+        sent: Mapping[str, str],
+    ) -> None:
+        self.status = response.status
+        self.headers = response.headers
+        self.length = response.length
+        self.url = url
+        self.sent = sent
+        self.redirected = False
+        self._server = server
+        self._wire = wire
+        self._response = response
+        self._closed = False
+        self._unread = response.length
+        self._buffered = response.fp.raw.tell() - response.fp.tell()
+        wire.watch.answered(self.length or 0)
+
+    def receive(self, buffers: Sequence[memoryview]) -> int:
+        """Put the body's next bytes in `buffers` and count them. Zero means that it has ended.
+
+        No buffer is empty, and together they are no longer than the rest of a body of known length.
+        """
+        try:
+            if self._unread is None:
+                piece = self._response.read1(min(len(buffers[0]), 256 * KiB))
+                buffers[0][: len(piece)] = piece
+                return len(piece)
+            if self._buffered:
+                count = self._response.fp.readinto(buffers[0][: self._buffered])
+                self._buffered -= count
+            else:
+                count = self._wire.receive(buffers)
+        except _NETWORK_FAULTS as error:
+            raise self._server.explain(error) from None
+        if not count:
+            raise TransientError(f"the connection closed with {self._unread} bytes still due")
+        self._unread -= count
+        return count
+
+    def body(self, limit: int) -> bytes:
+        """The body, or its first `limit` bytes."""
+        limit = limit if self._unread is None else min(limit, self._unread)
+        body = bytearray()
+        piece = memoryview(bytearray(min(limit, 256 * KiB)))
+        while len(body) < limit and (count := self.receive([piece[: limit - len(body)]])):
+            body += piece[:count]
+        return bytes(body)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._unread is None:
+            ended = self._response.isclosed()
+        else:
+            ended = not self._unread and not self._buffered
+        self._response.close()
+        if ended and not self._response.will_close:
+            self._server.idle.append(self._wire)
+        else:
+            self._wire.hang_up()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

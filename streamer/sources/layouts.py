@@ -1,0 +1,285 @@
+"""Pure rules for which files of a folder make up its model."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from streamer.errors import FormatError, NotFoundError, quote, quote_all
+from streamer.units import MiB
+
+MAX_INDEX_BYTES = 256 * MiB
+
+WEIGHT_SUFFIXES = (".safetensors", ".tensors", ".bin", ".pt", ".pth", ".ckpt")
+"""Where a folder has the same weights in several formats, the first of these is read."""
+
+_MOST_CHOICES = 20
+_PICKLED = WEIGHT_SUFFIXES[2:]
+# What each library calls a model's weights. Mistral's come last: they repeat transformers' ones.
+_USUAL = (
+    ("model", ".safetensors"),
+    ("model", ".tensors"),
+    ("pytorch_model", ".bin"),
+    ("diffusion_pytorch_model", ".safetensors"),
+    ("diffusion_pytorch_model", ".bin"),
+    ("adapter_model", ".safetensors"),
+    ("adapter_model", ".bin"),
+    ("consolidated", ".safetensors"),
+)
+_NAME = re.compile(
+    rf"(?P<base>[^.].*?)(?P<suffix>{'|'.join(map(re.escape, WEIGHT_SUFFIXES))})"
+    r"(?P<index>(?:\.(?P<before>[^.]+))?\.index(?:\.(?P<after>.+))?\.json)?"
+)
+_SHARD = re.compile(r"-([0-9]{1,6})-of-([0-9]{1,6})(?=\.|$)")
+# What trainers and exporters leave beside weights, under the same suffixes.
+_NOT_WEIGHTS = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states|trainer_state)"
+    r"([_.-].*)?|.*optim_states|(openvino|ggml)[_-].*|tokenizer"
+)
+_NOT_A_MODEL = re.compile(r"tokenizer|scheduler|feature_extractor")
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+class _Kind(NamedTuple):
+    """What the files of one set of weights have in common."""
+
+    stem: str
+    variant: str | None
+    suffix: str
+    is_index: bool
+    shards: str | None
+    """The `00003` of `-of-00003`."""
+
+    @property
+    def model(self) -> str:
+        return "model" if self.stem == "pytorch_model" else self.stem
+
+    @property
+    def is_usual(self) -> bool:
+        return (self.stem, self.suffix) in _USUAL
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.stem == "adapter_model"
+
+    @property
+    def is_self_evident(self) -> bool:
+        """Its name says that it is a whole model, or how many files make one."""
+        return self.is_usual or self.is_index or self.shards is not None
+
+    @property
+    def rank(self) -> tuple[bool, int, bool]:
+        """transformers' order, in which a single file comes before an index."""
+        return self.shards is not None, _preference(self.suffix), self.is_index
+
+
+def usual_names(variant: str | None) -> list[str]:
+    """What to try in a folder that cannot be listed."""
+    tag = f".{variant}" if variant else ""
+    return [
+        name
+        for stem, suffix in _USUAL
+        for name in (f"{stem}{tag}{suffix}", f"{stem}{suffix}.index{tag}.json")
+    ]
+
+
+def choose_files(folder: str, names: Collection[str], variant: str | None) -> list[str]:
+    """One index, or the files of weights."""
+    sets = _sets(names, variant)
+    subfolders = sorted(name for name in names if name.endswith("/") and name[0] != ".")
+    if "model_index.json" in names:
+        choices = [name for name in subfolders if not _NOT_A_MODEL.match(name)]
+        raise _ambiguous(folder, [*([name] for name in choices), *sets.values()], "a pipeline")
+    kinds = [kind for kind in sets if kind.variant == (variant or None)]
+    if not kinds:
+        raise _no_weights(folder, variant, sets, subfolders)
+    chosen = _best(kinds)
+    if all(kind.is_adapter for kind in chosen):  # Its base model is as likely to be meant.
+        chosen += _best([kind for kind in kinds if kind.is_self_evident and not kind.is_adapter])
+    if len(chosen) > 1 and not all(map(_may_be_a_part, chosen)):
+        raise _ambiguous(folder, [sets[kind] for kind in chosen], "several sets of weights")
+    for kind in chosen:
+        if kind.shards:
+            _require_every_shard(folder, sets[kind], int(kind.shards))
+    return [name for kind in chosen for name in sets[kind]]
+
+
+def index_beside(file: str, names: Iterable[str], variant: str | None) -> str | None:
+    """The index that goes by the same name as a file of weights."""
+    kind = _kind_of(file, variant)
+    if kind is None or kind.is_index:
+        return None
+    wanted = kind._replace(is_index=True)
+    return next((name for name in names if _kind_of(name, variant) == wanted), None)
+
+
+def _sets(names: Iterable[str], variant: str | None) -> dict[_Kind, list[str]]:
+    sets: defaultdict[_Kind, list[str]] = defaultdict(list)
+    for name in sorted(names):
+        if kind := _kind_of(name, variant):
+            sets[kind].append(name)
+    return sets
+
+
+def _kind_of(name: str, asked: str | None) -> _Kind | None:
+    match = _NAME.fullmatch(name)
+    if match is None or _NOT_WEIGHTS.fullmatch(match["base"]):
+        return None
+    shard = _SHARD.search(match["base"])
+    stem, variant = _SHARD.sub("", match["base"], count=1), match["before"] or match["after"]
+    first, _, rest = stem.partition(".")
+    if (first, match["suffix"]) in _USUAL and rest and not rest.isdigit():
+        stem, variant = first, rest
+    elif asked and stem.endswith(f".{asked}"):
+        stem, variant = stem.removesuffix(f".{asked}"), asked
+    return _Kind(stem, variant, match["suffix"], bool(match["index"]), shard[2] if shard else None)
+
+
+def _best(kinds: list[_Kind]) -> list[_Kind]:
+    """The sets that the libraries' conventions do not tell apart."""
+    whole = [kind for kind in kinds if kind.is_usual and not kind.shards]
+    preferred = min((_preference(kind.suffix) for kind in kinds), default=0)
+    kinds = (
+        [kind for kind in whole if kind.stem != "consolidated"]
+        or [kind for kind in kinds if kind.is_index]
+        or [kind for kind in kinds if kind.is_usual]
+        or [kind for kind in kinds if _preference(kind.suffix) == preferred]
+    )
+    best: dict[str, tuple[bool, int, bool]] = {}
+    for kind in kinds:
+        best[kind.model] = min(kind.rank, best.get(kind.model, kind.rank))
+    return [kind for kind in kinds if kind.rank == best[kind.model]]
+
+
+def _preference(suffix: str) -> int:
+    return WEIGHT_SUFFIXES.index(_PICKLED[0] if suffix in _PICKLED else suffix)
+
+
+def _may_be_a_part(kind: _Kind) -> bool:
+    """Files under names of their own are read together, and must not hold the same tensor.
+
+    Pickles are not: a folder of them is a training run's, or holds slices for several ranks.
+    """
+    return not (kind.is_self_evident or kind.suffix in _PICKLED)
+
+
+def _ambiguous(folder: str, sets: list[list[str]], what: str) -> FormatError:
+    # Shown by its first file alone, a set of shards would invite loading a part of a model.
+    choices = [
+        f"the {len(files)} shards {quote(files[0])} to {quote(files[-1])}"
+        if files[1:]
+        else quote(files[0])
+        for files in sets[:_MOST_CHOICES]
+    ]
+    more = f" and {len(sets) - len(choices)} more" if sets[_MOST_CHOICES:] else ""
+    return FormatError(
+        f"{folder} holds {what}: {', '.join(choices)}{more}; name the one to load, or give a list "
+        "of all its files"
+    )
+
+
+def _no_weights(
+    folder: str, variant: str | None, kinds: Iterable[_Kind], subfolders: list[str]
+) -> NotFoundError:
+    wanted = f"weights of the variant {quote(variant)}" if variant else "weights"
+    if variants := {kind.variant for kind in kinds}:
+        choices = " or ".join(sorted(f"variant={quote(choice)}" for choice in variants))
+        wanted = wanted if variant else "weights without a variant"
+        return NotFoundError(f"{folder} holds no {wanted}; use {choices}")
+    inside = f", or name one of its folders: {quote_all(subfolders)}" if subfolders else ""
+    return NotFoundError(f"{folder} holds no {wanted}; check the path{inside}")
+
+
+def _require_every_shard(folder: str, files: list[str], count: int) -> None:
+    """Without an index, the shards' names are the only sign that one is missing."""
+    if missing := _missing_shards(files, count):
+        names = [_renumbered(files[0], number) for number in missing]
+        raise NotFoundError(f"{folder} lacks the shards {quote_all(names)}; fetch them")
+
+
+def _missing_shards(files: list[str], count: int) -> list[int]:
+    numbers = {int(shard[1]) for name in files if (shard := _SHARD.search(name))}
+    first = 0 if 0 in numbers and count not in numbers else 1
+    return [number for number in range(first, first + count) if number not in numbers]
+
+
+def _renumbered(name: str, number: int) -> str:
+    return _SHARD.sub(lambda shard: f"-{number:0{len(shard[1])}}-of-{shard[2]}", name, count=1)
+
+
+def shard_in_doubt(files: list[str]) -> str | None:
+    """Counting from 0, some end at `N-1-of-N` and others, such as gpt-oss, at `N-of-N`."""
+    shard = _SHARD.search(files[0])
+    last = _renumbered(files[0], int(shard[2])) if shard and not int(shard[1]) else None
+    return None if last in files else last
+
+
+def needing_a_listing(names: Collection[str]) -> list[str]:
+    """The weights that may be only a part of a model, if `names` is only a part of its folder."""
+    sets = _sets(names, None)
+    indexed = {kind._replace(is_index=False) for kind in sets if kind.is_index}
+
+    def whole(kind: _Kind) -> bool:
+        if kind.shards is None or kind._replace(shards=None) in indexed:
+            return kind.is_self_evident
+        return not (_missing_shards(sets[kind], int(kind.shards)) or shard_in_doubt(sets[kind]))
+
+    return [name for kind in sets if not whole(kind) for name in sets[kind]]
+
+
+def is_weights(name: str) -> bool:
+    return _kind_of(name, None) is not None
+
+
+def declared_weights(name: str, config: bytes) -> str | None:
+    """The file that a `config.json` names in `transformers_weights`, if it does."""
+    try:
+        path = json.loads(config).get("transformers_weights")
+    except (ValueError, RecursionError, AttributeError):
+        return None  # The weights need no config.
+    if path is not None and not _stays_inside(path):
+        raise FormatError(
+            f"{name} gives transformers_weights as {quote(path)}; it must be a path within the "
+            "model's folder"
+        )
+    return path and str(path).removeprefix("./")
+
+
+def is_shard_index(head: bytes) -> bool:
+    return head.decode(json.detect_encoding(head), errors="ignore").lstrip().startswith("{")
+
+
+def parse_shard_index(name: str, text: bytes) -> dict[str, str]:
+    """The file that supplies each tensor."""
+
+    def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        fields = dict(pairs)
+        for key, value in pairs:
+            if value is not fields[key] and value != fields[key]:
+                raise FormatError(f"{name} gives {quote(key)} two values; remove one")
+        return fields
+
+    try:
+        weight_map = json.loads(text, object_pairs_hook=unique).get("weight_map")
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{name} is not valid JSON ({error}); fetch it again") from None
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise FormatError(f"{name} has no weight_map; name an index, a weights file or a folder")
+    paths: dict[str, str] = {}
+    for tensor, shard in weight_map.items():
+        if isinstance(shard, str) and shard in paths:
+            continue
+        if not _stays_inside(shard):
+            raise FormatError(
+                f"{name} puts {quote(tensor)} in {quote(shard)}; a shard's path must lie within "
+                "the index's folder"
+            )
+        paths[shard] = shard.removeprefix("./")
+    return {tensor: paths[shard] for tensor, shard in weight_map.items()}
+
+
+def _stays_inside(path: object) -> bool:
+    if not isinstance(path, str) or _UNSAFE.search(path):
+        return False
+    return not {"", ".."} & set(path.replace("\\", "/").split("/"))

@@ -1,0 +1,101 @@
+"""Taking URLs apart without spoiling their signatures or showing their secrets."""
+
+import base64
+import os
+import re
+from typing import NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+
+from .errors import OptionError
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
+# The signatures of S3, GCS, CloudFront and Azure, and what each signer adds beside its own.
+_SIGNING = {
+    "x-amz-signature": r"x-amz-[\w-]+",
+    "x-goog-signature": r"x-goog-[\w-]+",
+    "signature": "awsaccesskeyid|x-amz-security-token|googleaccessid|expires|policy|key-pair-id",
+    "sig": "se|st|sp|sv|sr|spr|skoid|sktid|skt|ske|sks|skv",
+}
+
+
+class Origin(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def expand_home(path: str) -> str:
+    try:
+        return os.path.expanduser(path)
+    except ValueError:  # No user has such a name. Opening the path says what is wrong with it.
+        return path
+
+
+def scheme_of(source: str) -> str | None:
+    match = _URL.match(source)
+    return match[1].lower() if match else None
+
+
+def redact(source: str) -> str:
+    """A source without the parts of a URL that may hold a secret."""
+    if scheme_of(source) in (None, "file"):
+        return source
+    scheme, _, rest = source.partition("://")
+    return f"{scheme}://{re.sub(r'^[^/]*@', '', re.split('[?#]', rest)[0])}"
+
+
+def refuse_signature(url: str) -> None:
+    """In a store's URL, `?` is part of the key, which messages show."""
+    if re.search(r"[?&](sig|signature|x-amz-signature|x-goog-signature)=", url, re.IGNORECASE):
+        raise OptionError(
+            f"{redact(url)!r} is followed by a signature; give a signed URL in its https:// form"
+        )
+
+
+def unsigned(url: str) -> str:
+    """What identifies the object behind a URL. It may still hold secrets: hash it."""
+    query = url.partition("#")[0].partition("?")[2].split("&")
+    # In a URL without its signature, a signer's word such as `policy` may well choose the file.
+    for signature in _SIGNING.keys() & {pair.partition("=")[0].lower() for pair in query}:
+        signing = re.compile(f"({signature}|{_SIGNING[signature]})=", re.IGNORECASE)
+        query = [pair for pair in query if not signing.match(pair)]
+    return f"{redact(url)}?{'&'.join(query)}"
+
+
+def origin_of(url: str) -> Origin:
+    try:
+        parts = urlsplit(url)
+        host = (parts.hostname or "").encode("idna").decode()
+        if parts.scheme in ("http", "https") and re.fullmatch(r"[\w.:%-]+", host):
+            return Origin(
+                parts.scheme, host, parts.port or (443 if parts.scheme == "https" else 80)
+            )
+    except ValueError:
+        pass
+    # A password with a bare `/`, `?` or `#` in it is one way to get here.
+    shown = "the source" if "@" in url else repr(redact(url))
+    fix = "check its host and port, and percent-encode any password"
+    if scheme_of(url) is None:
+        fix = "start it with http:// or https://"
+    raise OptionError(f"{shown} is not a valid HTTP URL; {fix}")
+
+
+def basic_credentials(url: str) -> str | None:
+    """The value of an authorization header for the URL's `user:password@`."""
+    parts = urlsplit(url)
+    if parts.username is None:
+        return None
+    pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+    return f"Basic {base64.b64encode(pair.encode(errors='replace')).decode()}"
+
+
+def request_target(url: str) -> str:
+    """The path and query, byte for byte, but for spaces and letters that HTTP cannot carry."""
+    parts = urlsplit(url)
+    target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    return quote(target, safe=_PRINTABLE, errors="replace")

@@ -1,0 +1,53 @@
+"""What is to be written, whether it comes from memory or from another checkpoint."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from streamer.config import Config
+from streamer.formats.index import View
+from streamer.units import PAGE, MiB
+
+
+class Chunk(NamedTuple):
+    """Valid until the next one is asked for."""
+
+    data: memoryview
+    on_card: torch.Tensor | None = None
+    """The same bytes in GPU memory, if that is where they came from."""
+
+
+class Member(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    view: View | None = None
+
+
+class Record(NamedTuple):
+    """One run of bytes in a file. Unless the format keeps views, it is one tensor, row-major."""
+
+    members: Sequence[Member]
+    dtype: torch.dtype
+    nbytes: int
+    chunks: Callable[[], Iterator[Chunk]]
+    """Called once."""
+
+
+def chunk_limit(config: Config) -> int:
+    """Whole pages, so that every chunk holds whole elements."""
+    return max(min(8 * MiB, config.staging_bytes // 16) // PAGE, 1) * PAGE
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1]
+    for size in reversed(shape):
+        strides.append(strides[-1] * max(size, 1))
+    return tuple(reversed(strides[:-1]))
+
+
+def extent(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last in storage."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))

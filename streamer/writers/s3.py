@@ -1,0 +1,207 @@
+"""Multipart uploads. A part goes out once all its bytes are in, so a header may come last."""
+
+import base64
+import hashlib
+import os
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import botocore.config
+import botocore.exceptions
+import botocore.session
+import torch
+
+from streamer.errors import (
+    DeniedError,
+    NotFoundError,
+    OptionError,
+    SourceError,
+    StreamerError,
+    StreamerWarning,
+    quote,
+)
+from streamer.runtime.job import Job
+from streamer.sources.http.retry import Attempts
+from streamer.sources.http.stalls import TransientError
+from streamer.units import MiB, align
+
+from .store import Draft, Store
+
+_SMALLEST_PART = 5 * MiB
+_MOST_PARTS = 10_000
+_MOST_UPLOADS = 32
+_CLEANUP_ATTEMPTS = 3
+_TRANSIENT_CODES = ("RequestTimeout", "ExpiredToken", "BadDigest", "InternalError", "SlowDown")
+
+
+def part_size(size: int, wanted: int) -> int:
+    return max(_SMALLEST_PART, wanted, align(-(-size // _MOST_PARTS), MiB))
+
+
+class S3(Store):
+    lanes = 1  # Every further one would keep parts half full. The uploads run side by side.
+
+    def __init__(self, job: Job, name: str) -> None:
+        self.job = job
+        options: dict[str, Any] = {
+            "connect_timeout": job.config.timeout,
+            "read_timeout": job.config.timeout,
+            "retries": {"total_max_attempts": 1},  # Ours stop when the job does.
+            "max_pool_connections": _MOST_UPLOADS,
+        }
+        if "request_checksum_calculation" in botocore.config.Config.OPTION_DEFAULTS:
+            # Many stores refuse the newer checksums. All of them check a Content-MD5.
+            options["request_checksum_calculation"] = "when_required"
+        try:
+            session = botocore.session.get_session()
+            # Reads trust SSL_CERT_FILE, which botocore does not know.
+            trusted = session.get_config_variable("ca_bundle") or os.environ.get("SSL_CERT_FILE")
+            self._client = session.create_client(
+                "s3",
+                os.environ.get("AWS_REGION") or None,
+                verify=trusted or None,
+                config=botocore.config.Config(**options),
+            )
+        except (botocore.exceptions.BotoCoreError, ValueError) as error:
+            raise SourceError(f"{name}: {error}; check the AWS configuration") from None
+        job.add_cleanup(self._client.close)
+
+    def draft(self, path: str, size: int) -> Draft:
+        upload = _Upload(self, path, size)
+        self.job.add_cleanup(upload.discard)
+        return upload
+
+    def remove(self, path: str) -> None:
+        self.clean_up("delete_object", path)
+
+    def call(self, operation: str, path: str, **arguments: object) -> Any:
+        return Attempts(self.job, path).run(lambda _: self._attempt(operation, path, arguments))
+
+    def clean_up(self, operation: str, path: str, **arguments: object) -> None:
+        """Like `call`, but brief, and for a job that may have stopped."""
+        for _ in range(_CLEANUP_ATTEMPTS):
+            try:
+                self._attempt(operation, path, arguments)
+                return
+            except NotFoundError:
+                return
+            except TransientError as error:
+                cause = str(error)
+        raise SourceError(f"{path} failed {_CLEANUP_ATTEMPTS} times in a row, last with: {cause}")
+
+    def _attempt(self, operation: str, path: str, arguments: dict[str, object]) -> Any:
+        bucket, _, key = path.partition("://")[2].partition("/")
+        try:
+            return getattr(self._client, operation)(Bucket=bucket, Key=key, **arguments)
+        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
+            raise _explain(path, error) from None
+
+
+class _Upload(Draft):
+    def __init__(self, store: S3, path: str, size: int) -> None:
+        self._job = store.job
+        self._store = store
+        self._path = path
+        self._size = size
+        self._part_bytes = part_size(size, self._job.config.chunk_bytes)
+        self._filling: dict[int, tuple[bytearray, int]] = {}
+        self._etags: dict[int, str] = {}
+        uploads = self._job.config.staging_bytes // 2 // self._part_bytes
+        uploads = min(max(uploads, 1), _MOST_UPLOADS)
+        self._room = threading.Semaphore(uploads)
+        self._uploaders = ThreadPoolExecutor(uploads, "streamer-upload")
+        self._id: str | None = store.call("create_multipart_upload", path)["UploadId"]
+
+    def write(self, offset: int, data: memoryview, on_card: torch.Tensor | None = None) -> None:
+        self._job.raise_if_cancelled()
+        while data:
+            number, start = divmod(offset, self._part_bytes)
+            length = min(self._part_bytes, self._size - number * self._part_bytes)
+            begun = number in self._filling
+            part, filled = self._filling.pop(number) if begun else (bytearray(length), 0)
+            count = min(len(data), length - start)
+            memoryview(part)[start : start + count] = data[:count]
+            offset, data = offset + count, data[count:]
+            if filled + count < length:
+                self._filling[number] = part, filled + count
+                continue
+            self._room.acquire()
+            self._job.raise_if_cancelled()
+            self._uploaders.submit(self._send, number + 1, part)
+
+    def seal(self) -> None:
+        self._uploaders.shutdown()
+        self._job.raise_if_cancelled()
+        assert len(self._etags) == -(-self._size // self._part_bytes), "the layout left a gap"
+
+    def publish(self) -> None:
+        parts = [{"PartNumber": n, "ETag": etag} for n, etag in sorted(self._etags.items())]
+        self._store.call(
+            "complete_multipart_upload",
+            self._path,
+            UploadId=self._id,
+            MultipartUpload={"Parts": parts},
+        )
+        self._id = None
+
+    def discard(self) -> None:
+        self._uploaders.shutdown()  # A part that arrived after the abort would be kept, and billed.
+        self._filling.clear()
+        if self._id is None:
+            return
+        try:
+            self._store.clean_up("abort_multipart_upload", self._path, UploadId=self._id)
+        except StreamerError as error:
+            warnings.warn(
+                f"the upload {quote(self._id, 300)} could not be aborted, so its parts are still "
+                f"stored: {error}",
+                StreamerWarning,
+                stacklevel=1,
+            )
+
+    def _send(self, number: int, part: bytearray) -> None:
+        try:
+            self._job.raise_if_cancelled()
+            digest = hashlib.md5(part, usedforsecurity=False).digest()
+            self._etags[number] = self._store.call(
+                "upload_part",
+                self._path,
+                UploadId=self._id,
+                PartNumber=number,
+                Body=part,
+                ContentMD5=base64.b64encode(digest).decode(),
+            )["ETag"]
+        except Exception as error:
+            self._job.abort(error)
+        finally:
+            self._room.release()
+
+
+def _explain(path: str, error: Exception) -> Exception:
+    """botocore's own text can hold the endpoint's URL or a server's page, so little is kept."""
+    errors = botocore.exceptions
+    if isinstance(error, errors.ClientError):
+        status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
+        code = error.response.get("Error", {}).get("Code")
+        answer = f"HTTP {status} {quote(code, 64)}"
+        if status in (408, 429, 500, 502, 503, 504) or code in _TRANSIENT_CODES:
+            return TransientError(answer)
+        if status in (401, 403):
+            return DeniedError(f"writing {path} was denied ({answer}); check the credentials")
+        if status == 404:
+            return NotFoundError(f"cannot write {path} ({answer}); check the bucket")
+        return SourceError(f"cannot write {path} ({answer}); check the URL and the server")
+    if isinstance(error, errors.ParamValidationError):
+        return OptionError(f"{quote(path)} is not a valid S3 URL; write s3://bucket/key")
+    if isinstance(error, errors.NoCredentialsError):
+        return DeniedError(f"cannot write {path}: no AWS credentials were found; set them")
+    if isinstance(error, errors.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return SourceError(
+            f"cannot write {path}: the server's certificate is not trusted; "
+            "name its CA in AWS_CA_BUNDLE"
+        )
+    if isinstance(error, errors.ConnectionError | errors.HTTPClientError):
+        return TransientError(type(error).__name__)
+    return SourceError(f"cannot write {path} ({type(error).__name__}); check the AWS configuration")
