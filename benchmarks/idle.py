@@ -2,7 +2,8 @@
 
 import torch
 
-from streamer.devices import Device
+from streamer.devices.accelerator import Accelerator
+from streamer.dtypes import DTYPES
 from streamer.formats.index import Index, TensorEntry
 from streamer.loading import pipeline
 from streamer.loading.options import parse_options
@@ -22,10 +23,10 @@ class IdleSource(Source, Reader):
         pass
 
 
-class IdleDevice(Device):
+class IdleDevice(Accelerator):
     """Its tensors all lie in one stretch of address space that is never touched."""
 
-    name, alignment, is_host = "idle", 256, False
+    name = "idle"
 
     def __init__(self):
         self._nowhere = torch.empty(1 << 30, dtype=torch.uint8)
@@ -55,7 +56,7 @@ def run_idle(nbytes):
     for name, shape in dense_shapes(layers=1000).items():
         if offset < nbytes:
             size = 2 * torch.Size(shape).numel()
-            entries.append(TensorEntry(name, torch.bfloat16, shape, source, offset, size))
+            entries.append(TensorEntry(name, DTYPES["bfloat16"], shape, source, offset, size))
             offset += size
 
     async def open_index(job):

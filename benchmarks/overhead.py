@@ -20,9 +20,6 @@ import torch
 from torch import nn
 
 import streamer
-from streamer.loading import pipeline
-from streamer.loading.options import parse_options
-from streamer.runtime.bridge import run_blocking
 from tests.rigs.processes import ROOT
 from tests.standin import counters
 
@@ -141,18 +138,11 @@ def in_place(path: Path, shapes: Shapes, device: str) -> Load:
 
 
 def for_transformers(path: Path, shapes: Shapes, device: str) -> Load:
-    """The pipeline as `from_pretrained` runs it, without transformers' own work."""
+    """The reads that `from_pretrained` makes, without transformers' own work."""
 
-    def load() -> dict:
-        tensors: dict = {}
-
-        def keep(batch, release):
-            tensors.update(batch)
-            release()
-
-        options = parse_options({"device": device})
-        run_blocking(pipeline.run([str(path)], options, keep, slabs=False))
-        return tensors
+    def load() -> list:
+        with streamer.open(path, device=device) as checkpoint:
+            return checkpoint.read(shapes)
 
     return load
 

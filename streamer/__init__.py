@@ -1,55 +1,87 @@
 """Get model weights from storage into a running model, fast and unaltered.
 
-Only the names in `__all__` are public. Each is imported on first use, so that a process that only
-talks to the daemon does not wait for torch.
+The names in `__all__` are public, and so are `open` and `streamer.errors`. Each is imported on
+first use, so that a process that only talks to the daemon does not wait for torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .errors import (
+    BudgetError,
+    BusyError,
+    ConflictError,
+    DaemonError,
+    DeadlineError,
+    DeniedError,
+    DeviceError,
+    FormatError,
+    IntegrityError,
+    NotAllowedError,
+    NotFoundError,
+    OptionError,
+    SourceError,
+    StreamerError,
+    StreamerWarning,
+    UnauthorizedError,
+    UnknownModelError,
+    UnreachableError,
+)
+
 if TYPE_CHECKING:
+    from .api.checkpoint import Checkpoint
+    from .api.checkpoint import open as open
     from .api.client import AsyncClient, Client
+    from .api.conversion import convert
     from .api.inspection import Inspection, TensorInfo, inspect
     from .api.loading import aload, astream, load, stream
     from .api.model_folders import model_folder
+    from .api.reads import Read
+    from .api.verification import verify
     from .config import Config
-    from .errors import (
-        BudgetError,
-        DaemonError,
-        FormatError,
-        IntegrityError,
-        SourceError,
-        StreamerError,
-        StreamerWarning,
-    )
     from .integrations.transformers.pretrained import from_pretrained
     from .nn.module import load_into
     from .protocol.status import ModelStatus
     from .spec import Shard
     from .stats import MemoryUse, Stats
-    from .writers import save
+    from .writers.saving import save
 
 __version__ = "0.1.0"
 
+# `open` is left out, since `from streamer import *` would hide the builtin.
 __all__ = [
     "AsyncClient",
     "BudgetError",
+    "BusyError",
+    "Checkpoint",
     "Client",
     "Config",
+    "ConflictError",
     "DaemonError",
+    "DeadlineError",
+    "DeniedError",
+    "DeviceError",
     "FormatError",
     "Inspection",
     "IntegrityError",
     "MemoryUse",
     "ModelStatus",
+    "NotAllowedError",
+    "NotFoundError",
+    "OptionError",
+    "Read",
     "Shard",
     "SourceError",
     "Stats",
     "StreamerError",
     "StreamerWarning",
     "TensorInfo",
+    "UnauthorizedError",
+    "UnknownModelError",
+    "UnreachableError",
     "aload",
     "astream",
+    "convert",
     "from_pretrained",
     "inspect",
     "load",
@@ -57,29 +89,25 @@ __all__ = [
     "model_folder",
     "save",
     "stream",
+    "verify",
 ]
 
 _HOMES = {
-    "api.loading": ("aload", "astream", "load", "stream"),
+    "api.checkpoint": ("Checkpoint", "open"),
     "api.client": ("AsyncClient", "Client"),
-    "config": ("Config",),
-    "errors": (
-        "BudgetError",
-        "DaemonError",
-        "FormatError",
-        "IntegrityError",
-        "SourceError",
-        "StreamerError",
-        "StreamerWarning",
-    ),
+    "api.conversion": ("convert",),
     "api.inspection": ("Inspection", "TensorInfo", "inspect"),
-    "spec": ("Shard",),
-    "nn.module": ("load_into",),
-    "integrations.transformers.pretrained": ("from_pretrained",),
+    "api.loading": ("aload", "astream", "load", "stream"),
     "api.model_folders": ("model_folder",),
-    "writers": ("save",),
-    "stats": ("MemoryUse", "Stats"),
+    "api.reads": ("Read",),
+    "api.verification": ("verify",),
+    "config": ("Config",),
+    "integrations.transformers.pretrained": ("from_pretrained",),
+    "nn.module": ("load_into",),
     "protocol.status": ("ModelStatus",),
+    "spec": ("Shard",),
+    "stats": ("MemoryUse", "Stats"),
+    "writers.saving": ("save",),
 }
 
 if not TYPE_CHECKING:
@@ -92,4 +120,4 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module 'streamer' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        return [*__all__, "open", "__version__"]

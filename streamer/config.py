@@ -4,13 +4,18 @@ import math
 import os
 from dataclasses import dataclass
 
-from .errors import OptionError, quote
+from .errors import OptionError, quote, require_type
 from .units import KiB, MiB
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Tuning for a load. The defaults need none."""
+    """Tuning for a load. The defaults need none.
+
+    Example:
+        >>> config = streamer.Config(cache_dir="/var/cache/models", deadline=600)
+        >>> tensors = streamer.load("s3://models/llama/", config=config)
+    """
 
     readers: int | None = None
     """Ranges read at once. `None` chooses by the kind of source."""
@@ -48,6 +53,11 @@ class Config:
                 raise OptionError("cache_bytes bounds the cache, so it needs cache_dir too")
         if not isinstance(self.gds, bool):
             raise OptionError(f"gds must be True or False, not {quote(self.gds)}")
+
+
+def parse_config(config: Config | None) -> Config:
+    require_type(config, Config, "config must be a streamer.Config")
+    return config or Config()
 
 
 def _require_path(name: str, value: object) -> None:

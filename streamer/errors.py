@@ -1,6 +1,6 @@
 """Every way a load can fail. `code` is what the daemon puts in an error's body."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class StreamerError(Exception):
@@ -46,42 +46,62 @@ class OptionError(StreamerError, ValueError):
 
 
 class NotFoundError(SourceError):
+    """The file, folder or revision does not exist."""
+
     code = "source_not_found"
 
 
 class DeniedError(SourceError):
+    """The store or the file system refused access."""
+
     code = "source_denied"
 
 
 class NotAllowedError(SourceError):
+    """The daemon's `--allow` list does not cover the source."""
+
     code = "source_not_allowed"
 
 
 class DeadlineError(SourceError):
+    """`Config.deadline` passed."""
+
     code = "deadline"
 
 
 class DeviceError(BudgetError):
+    """The GPU is absent, or has failed."""
+
     code = "device_unavailable"
 
 
 class UnreachableError(DaemonError):
+    """No daemon answers."""
+
     code = "daemon_unreachable"
 
 
 class UnknownModelError(DaemonError):
+    """The daemon has no model with that name or id."""
+
     code = "model_not_found"
 
 
 class ConflictError(DaemonError):
+    """The model's state does not allow the request, or a later request replaced it."""
+
     code = "conflict"
 
 
 class UnauthorizedError(DaemonError):
+    """The daemon's token is missing or wrong."""
+
     code = "unauthorized"
 
 
 class BusyError(DaemonError):
+    """The daemon has too many loads running or queued."""
+
     code = "busy"
 
 
@@ -108,3 +128,9 @@ def quote(value: object, limit: int = 120) -> str:
 def quote_all(values: list[str], limit: int = 10) -> str:
     shown = ", ".join(quote(value) for value in values[:limit])
     return shown if len(values) <= limit else f"{shown} and {len(values) - limit} more"
+
+
+def require_type(value: object, kind: Any, rule: str) -> None:
+    """Refuse an argument that is neither `None` nor of this kind."""
+    if value is not None and not isinstance(value, kind):
+        raise OptionError(f"{rule}, not {type(value).__name__}")

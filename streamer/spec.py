@@ -1,9 +1,11 @@
-"""Which piece of each tensor a rank wants."""
+"""What a load wants of a checkpoint, as plain values. `Config` says how the load runs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from .errors import OptionError, quote
+from .dtypes import DType, parse_cast
+from .errors import OptionError, quote, require_type
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,10 @@ class Shard:
     `dims` maps glob patterns on names to the dimension to cut, and the first match wins. A tensor
     that matches none, or whose dimension is `None`, is loaded whole. A rank for which
     `torch.chunk` has no piece left gets an empty one.
+
+    Example:
+        >>> shard = streamer.Shard(rank, world_size, {"*.q_proj.weight": 0, "*.o_proj.weight": 1})
+        >>> tensors = streamer.load("model/", shard=shard)
     """
 
     rank: int
@@ -35,6 +41,44 @@ class Shard:
                 f"not {quote(dims)}"
             )
         object.__setattr__(self, "dims", dict(dims))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSpec:
+    """The arguments of `streamer.load` that decide which values are loaded."""
+
+    dtype: DType | None = None
+    variant: str | None = None
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] = ()
+    verify: bool = False
+    key: str | bytes | None = field(default=None, repr=False)
+    shard: Shard | None = None
+
+
+def parse_spec(**arguments: Any) -> LoadSpec:
+    """Check a caller's values for some of `LoadSpec`'s fields."""
+    given = LoadSpec(**arguments)
+    require_type(given.variant, str, "variant must be a name such as 'fp16'")
+    require_type(given.verify, int, "verify must be True or False")
+    require_type(given.key, (str, bytes), "key must be a str or bytes")
+    require_type(given.shard, Shard, "shard must be a streamer.Shard")
+    return replace(
+        given,
+        dtype=parse_cast(arguments.get("dtype")),
+        include=parse_patterns("include", given.include),
+        exclude=parse_patterns("exclude", given.exclude) or (),
+    )
+
+
+def parse_patterns(name: str, value: Iterable[str] | None) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    patterns: tuple[Any, ...] = tuple(value) if several else (value,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise OptionError(f"{name} must be a list of glob patterns, not {quote(value)}")
+    return patterns
 
 
 def chunk(whole: range, number: int, count: int) -> range:

@@ -1,9 +1,13 @@
-"""Byte counts: units, rounding, reading and printing."""
+"""Byte counts: units, rounding, reading, printing, and grouping by size."""
 
 import re
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
+from typing import TypeVar
 
 from .errors import OptionError, quote
+
+T = TypeVar("T")
 
 KiB = 1 << 10
 MiB = 1 << 20
@@ -42,3 +46,18 @@ def format_size(nbytes: int) -> str:
         if abs(nbytes) >= unit:
             return f"{nbytes / unit:.1f} {name}"
     return f"{nbytes} B"
+
+
+def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Neighbours whose sizes add up to at most `limit`. A larger item is a batch by itself."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        size = size_of(item)
+        if batch and total + size > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch

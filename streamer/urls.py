@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
@@ -99,3 +100,17 @@ def request_target(url: str) -> str:
     parts = urlsplit(url)
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     return quote(target, safe=_PRINTABLE, errors="replace")
+
+
+SourceArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def parse_source(source: SourceArgument) -> list[str]:
+    single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
+    try:
+        names = [os.fsdecode(item) for item in ([source] if single else source)]  # type: ignore
+    except TypeError:
+        names = []
+    if not names or not all(names):
+        raise OptionError("source must be a path, a URL or a list of them, and not empty")
+    return names

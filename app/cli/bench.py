@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Option
 
-from streamer.arguments import parse_source
 from streamer.config import Config
 from streamer.errors import OptionError
 from streamer.stats import Stats, stats_to_json
 from streamer.units import parse_size
+from streamer.urls import parse_source
 
 from . import flags
 from .output import print_json, print_stats

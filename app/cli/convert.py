@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import streamer
 from streamer.units import format_size
 
 from . import flags
@@ -39,23 +40,19 @@ def convert(
     json: flags.Json = False,
 ) -> None:
     """Rewrite a checkpoint in another format or place, without holding it in memory."""
-    from streamer.arguments import parse_source
-    from streamer.loading.options import parse_options
-    from streamer.writers import converting
-    from streamer.writers.request import parse_request
-
-    request = parse_request(destination, format=format, key=new_key, shard_bytes=shard_size)
-    options = parse_options(
-        {
-            "dtype": dtype,
-            "variant": variant,
-            "include": include or None,
-            "exclude": exclude,
-            "verify": verify,
-            "key": key,
-        }
+    done = streamer.convert(
+        sources,
+        destination,
+        format=format,
+        shard_bytes=shard_size,
+        dtype=dtype,
+        variant=variant,
+        include=include or None,
+        exclude=exclude,
+        verify=verify,
+        key=key,
+        new_key=new_key,
     )
-    done = converting.convert(parse_source(sources), options, request)
     if json:
         print_json(asdict(done) | {"encrypted": new_key is not None})
         return

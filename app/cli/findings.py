@@ -21,7 +21,7 @@ from streamer.devices import cuda, memory
 from streamer.devices.capacity import available_memory, cgroups
 from streamer.errors import OptionError, StreamerError
 from streamer.protocol.attach import PROTOCOL
-from streamer.resident.segments import prove_gpu_sharing
+from streamer.resident.gpu import prove_gpu_sharing
 from streamer.units import GiB, format_size
 from streamer.urls import origin_of, redact
 
@@ -73,8 +73,9 @@ def _describe(card: int) -> str:
 def _pin(card: int) -> str:
     nbytes = Config().staging_bytes
     staging = memory.allocate(nbytes)
-    with cuda.CudaDevice(card).pinned(staging):
-        return f"pinned {format_size(nbytes)} for cuda:{card}"
+    cuda.gpu(card).pin(staging)
+    cuda.gpu(card).unpin(staging)
+    return f"pinned {format_size(nbytes)} for cuda:{card}"
 
 
 def _share(card: int) -> str:

@@ -1,7 +1,10 @@
 """`streamer inspect`."""
 
-import streamer
+from streamer.config import Config
+from streamer.runtime.bridge import run_blocking
+from streamer.spec import parse_spec
 from streamer.units import format_size
+from streamer.urls import parse_source
 
 from . import flags
 from .output import print_json, print_table
@@ -15,12 +18,11 @@ def inspect(
     json: flags.Json = False,
 ) -> None:
     """List a checkpoint's tensors, from its headers alone."""
-    from streamer.dtypes import dtype_name
+    from streamer.api.inspection import read_headers
 
-    found = streamer.inspect(sources, variant=variant, include=include or None, exclude=exclude)
-    tensors = [
-        (t.name, dtype_name(t.dtype), list(t.shape), t.bytes) for t in found.tensors.values()
-    ]
+    spec = parse_spec(variant=variant, include=include or None, exclude=exclude)
+    found = run_blocking(read_headers(parse_source(sources), spec, Config(), lambda it: it.name))
+    tensors = [(t.name, t.dtype, list(t.shape), t.bytes) for t in found.tensors.values()]
     if json:
         print_json(
             {

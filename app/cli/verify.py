@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+import streamer
 from streamer.errors import StreamerError, quote_all
 
 from . import flags
@@ -15,14 +16,8 @@ def verify(
     json: flags.Json = False,
 ) -> None:
     """Check every checksum that a checkpoint or its store carries, without loading it."""
-    from streamer.api import verification
-    from streamer.arguments import parse_source
-    from streamer.loading.options import parse_options
-    from streamer.runtime.bridge import run_blocking
-
     try:
-        options = parse_options({"variant": variant, "key": key, "verify": True})
-        found = run_blocking(verification.verify(parse_source(sources), options))
+        found = streamer.verify(sources, variant=variant, key=key)
     except StreamerError as error:
         if json:
             print_json({"result": "failed", "code": error.code, "message": str(error)})

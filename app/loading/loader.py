@@ -140,7 +140,7 @@ class Loader:
                     if holding is None:
                         return
                     event("loading", id=facts.id, name=name, source=facts.source)
-                    await self._fill(job, request, index, layout, facts, holding)
+                    await self._fill(job, request, layout, facts, holding)
             except SourceError as failure:
                 if own is None or holding is None or not begun.done():
                     raise
@@ -191,7 +191,6 @@ class Loader:
         self,
         job: Job,
         request: LoadRequest,
-        index: Index,
         layout: Layout,
         facts: Facts,
         holding: Holding,
@@ -200,8 +199,8 @@ class Loader:
             allocate = partial(self._room.allocate, holding)
             # What was encrypted at rest does not cross the network unasked in the clear.
             secret = request.secret is not None
-            peers = None if secret else partial(self._peers.take, job, facts, layout)
-            holding.table = await fill_resident(job, layout, index.checks, allocate, peers)
+            peers = None if secret else self._peers.replica_of(facts, layout)
+            holding.table = await fill_resident(job, layout, allocate, peers)
 
     async def _fill_from_spares(
         self, model: Model, holding: Holding, failed: LoadRequest, error: SourceError
@@ -218,12 +217,12 @@ class Loader:
             try:
                 async with self._job(request) as job:
                     loading.meter = job.meter
-                    _, index, layout, facts = await self._study(job, request)
+                    _, _, layout, facts = await self._study(job, request)
                     if facts.id != model.id:
                         raise IntegrityError(
                             f"{quote(facts.source, 300)} changed during the load; load it again"
                         )
-                    await self._fill(job, request, index, layout, facts, holding)
+                    await self._fill(job, request, layout, facts, holding)
                 return
             except SourceError as latest:
                 error = latest

@@ -4,9 +4,8 @@ import logging
 from dataclasses import dataclass
 from functools import cache
 
-from streamer.devices import HOST, Device, cuda, open_device
+from streamer.devices import HOST, Device, gpu_count, gpu_with_uuid, open_device
 from streamer.errors import DeviceError, quote
-from streamer.resident.segments import prove_gpu_sharing
 
 from ..logs import event
 
@@ -27,8 +26,10 @@ class Placement:
 def place(asked: str) -> Placement:
     """Blocks, since the first use of a card starts CUDA."""
     device = open_device(_meaning(asked))
-    if not isinstance(device, cuda.CudaDevice):
+    if device.index is None:
         return Placement(device.name, device)
+    from streamer.devices import cuda
+
     obstacle = _obstacle_to_sharing(device.index)
     if obstacle and asked != "auto":
         raise DeviceError(obstacle)
@@ -38,10 +39,10 @@ def place(asked: str) -> Placement:
 
 def _meaning(asked: str) -> str | int:
     if asked == "auto":
-        return "cuda" if cuda.gpu_count() else "cpu"
+        return "cuda" if gpu_count() else "cpu"
     if not asked.startswith("GPU-"):
         return asked
-    card = cuda.gpu_with_uuid(asked.removeprefix("GPU-"))
+    card = gpu_with_uuid(asked.removeprefix("GPU-"))
     if card is None:
         raise DeviceError(f"the daemon cannot see {quote(asked)}; ask for device='cpu'")
     return card
@@ -49,6 +50,8 @@ def _meaning(asked: str) -> str | int:
 
 @cache
 def _obstacle_to_sharing(card: int) -> str | None:
+    from streamer.resident.gpu import prove_gpu_sharing
+
     try:
         prove_gpu_sharing(card)
     except (DeviceError, RuntimeError, OSError) as error:

@@ -4,20 +4,16 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 
-import torch
-
-from streamer.devices import memory
-from streamer.devices.copies import row_major_bits
-from streamer.devices.host import host_bytes
-from streamer.dtypes import BITS
+from streamer.devices import HOST, Device, open_device
+from streamer.devices.memory import Bytes, Memory
 from streamer.formats.safetensors import checksums
-from streamer.resident.segments import GpuSegment, Segment
+from streamer.regions import StridedRegion
+from streamer.resident.segments import Segment
 from streamer.units import MiB
 
-from .files import File, Run, Strided
+from .files import File
 
 _COPY_BYTES = MiB
-_WIDEST = 16
 
 
 class Body:
@@ -27,18 +23,18 @@ class Body:
         self._segment = segment
         self._file = file
         self._wanted = wanted
-        self._window, self._window_start = torch.empty(0, dtype=torch.uint8), 0
+        self._window, self._window_start = HOST.allocate(0), 0
 
     def pieces(self) -> Iterator[memoryview | range]:
         """Bytes, or a range of `fd` that the kernel can send by itself."""
         for part, wanted in self._file.slices(self._wanted):
             if isinstance(part, memoryview):
                 yield part[wanted.start : wanted.stop]
-            elif isinstance(part, Strided):
-                yield from (self._gather(part, step) for step in _steps(wanted))
-            elif isinstance(self._segment, GpuSegment):
+            elif isinstance(part, StridedRegion):
+                yield from (self._gather(part, step).data for step in _steps(wanted))
+            elif self._segment.gpu is not None:
                 for step in _steps(wanted):
-                    yield host_bytes(self._on_host(Run(part.start + step.start, len(step))))
+                    yield self._on_host(part.start + step.start, len(step)).data
             else:
                 yield range(part.start + wanted.start, part.start + wanted.stop)
 
@@ -53,42 +49,26 @@ class Body:
         return hasher.digest().hex()
 
     @cached_property
-    def _mapping(self) -> torch.Tensor:
-        if isinstance(self._segment, GpuSegment):
-            return self._segment.readable()
-        return torch.from_numpy(memory.map_private(self.fd, self._segment.size))
+    def _mapping(self) -> Memory:
+        return self._segment.readable()
 
-    def _bytes(self, run: Run) -> torch.Tensor:
-        return self._mapping[run.start : run.start + run.nbytes]
+    @cached_property
+    def _device(self) -> Device:
+        return HOST if self._segment.gpu is None else open_device(self._segment.gpu)
 
-    def _on_host(self, run: Run) -> torch.Tensor:
-        """A short run. From a GPU, what follows it comes too, since that is mostly wanted next."""
-        if not 0 <= run.start - self._window_start <= len(self._window) - run.nbytes:
-            self._window_start = run.start - run.start % _WIDEST
-            self._window = self._bytes(Run(self._window_start, _COPY_BYTES + _WIDEST)).cpu()
-        return self._window[run.start - self._window_start :][: run.nbytes]
+    def _on_host(self, start: int, nbytes: int) -> Bytes:
+        """A short range. What follows it is downloaded too, since that is mostly wanted next."""
+        if not 0 <= start - self._window_start <= len(self._window) - nbytes:
+            self._window = self._device.to_host(self._mapping[start : start + _COPY_BYTES])
+            self._window_start = start
+        return self._window[start - self._window_start :][:nbytes]
 
-    def _gather(self, part: Strided, wanted: range) -> memoryview:
-        short = part.storage.nbytes <= _COPY_BYTES
-        flat = (self._on_host if short else self._bytes)(part.storage).view(BITS[part.itemsize])
-        tensor = flat[part.view.offset :].as_strided(part.shape, part.view.stride)
-        first, skipped = divmod(wanted.start, part.itemsize)
-        boxes = _boxes(tensor, first, -(-wanted.stop // part.itemsize))
-        data = torch.cat([row_major_bits(box).cpu() for box in boxes])
-        return host_bytes(data)[skipped : skipped + len(wanted)]
-
-
-def _boxes(tensor: torch.Tensor, first: int, stop: int) -> Iterator[torch.Tensor]:
-    """A few views that hold the elements `first:stop`, counted in row-major order."""
-    width = tensor.numel() // len(tensor)
-    while first < stop:
-        row, skipped = divmod(first, width)
-        rows = 0 if skipped else (stop - first) // width
-        if rows:
-            yield tensor[row : row + rows]
-        else:
-            yield from _boxes(tensor[row], skipped, min(width, stop - row * width))
-        first = (row + max(rows, 1)) * width
+    def _gather(self, region: StridedRegion, wanted: range) -> Bytes:
+        reach = region.stop - region.offset
+        if reach > _COPY_BYTES:
+            return self._device.read_strided(self._mapping, region, wanted)
+        storage = self._on_host(region.offset, reach)
+        return HOST.read_strided(storage, region._replace(offset=0), wanted)
 
 
 def _steps(whole: range) -> Iterator[range]:

@@ -1,19 +1,15 @@
 """Pure: a resident model as a file that is never built, only described part by part."""
 
 import json
-import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-import torch
-
-from streamer.devices.tensors import Placed
-from streamer.dtypes import dtype_name
+from streamer.dtypes import DType
 from streamer.errors import FormatError, quote
-from streamer.formats.index import View
 from streamer.formats.safetensors.reader import TORCH_NAMES
+from streamer.regions import Placed, StridedRegion, is_row_major, to_row_major
 from streamer.resident.table import decode_table
 from streamer.runtime.collector import collector_paused
 from streamer.units import align
@@ -28,20 +24,7 @@ class Run(NamedTuple):
     nbytes: int
 
 
-class Strided(NamedTuple):
-    """A tensor of the segment whose elements must be put in row-major order."""
-
-    storage: Run
-    itemsize: int
-    shape: tuple[int, ...]
-    view: View
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.itemsize
-
-
-Part = memoryview | Run | Strided
+Part = memoryview | Run | StridedRegion
 
 
 class File:
@@ -61,7 +44,7 @@ class File:
 def as_safetensors(table: bytes) -> File:
     """The format has no ties and no strides, so each name gets its own values, in order."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    parts: list[Run | Strided] = []
+    parts: list[Run | StridedRegion] = []
     end = 0
     with collector_paused():
         # Widest first, which aligns every tensor to its dtype in a format that allows no gaps.
@@ -79,20 +62,19 @@ def as_safetensors(table: bytes) -> File:
     return File([memoryview(len(text).to_bytes(8, "little") + text), *parts])
 
 
-def _part_for(row: Placed) -> Run | Strided:
+def _part_for(row: Placed) -> Run | StridedRegion:
     _, dtype, shape, start, nbytes, view = row
     if view is None:
         return Run(start, nbytes)
-    if torch.empty_strided(shape, view.stride, device="meta").is_contiguous():
-        return Run(start + view.offset * dtype.itemsize, math.prod(shape) * dtype.itemsize)
-    return Strided(Run(start, nbytes), dtype.itemsize, shape, view)
+    region = to_row_major(start, shape, view, dtype.itemsize)
+    return Run(region.offset, region.nbytes) if is_row_major(shape, view.stride) else region
 
 
-def _describe(name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> dict[str, object]:
-    code = _CODES.get(dtype_name(dtype))
+def _describe(name: str, dtype: DType, shape: tuple[int, ...]) -> dict[str, object]:
+    code = _CODES.get(dtype.name)
     if code is None or name == "__metadata__" or (code == "F4" and not shape):
         raise FormatError(
-            f"safetensors cannot hold {quote(name)}, a {dtype_name(dtype)} {list(shape)}; "
+            f"safetensors cannot hold {quote(name)}, a {dtype.name} {list(shape)}; "
             "load the model with that tensor excluded"
         )
     if code == "F4":  # torch packs two values into each element.

@@ -8,6 +8,7 @@ import http.client
 import socket
 import ssl
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -58,29 +59,30 @@ class Link(ExitStack):
     def __init__(self, job: Job, peer: Peer, wanted: Wanted) -> None:
         super().__init__()
         self._job = job
-        self._peer = peer
+        self.peer = peer
         self._wanted = wanted
         self._origin = origin_of(peer.url)
         self._http = http.client.HTTPConnection(self._origin.host, self._origin.port)
         self.callback(self._http.close)
 
-    def fill(self, start: int, buffer: memoryview) -> None:
-        """With the segment's bytes from `start` on."""
-        deadline = time.monotonic() + self._job.config.timeout
-        with self._ask(f"{start}-{start + len(buffer) - 1}", len(buffer)) as reply:
-            rest = buffer
-            while rest:
-                count = reply.fp.readinto1(rest)
-                if not count:
-                    raise OSError(f"it hung up with {len(rest)} bytes still due")
-                if time.monotonic() > deadline:
-                    raise OSError(f"it took over {self._job.config.timeout:g} s for one range")
-                rest = rest[count:]
-        if self._wanted.checked:
-            hasher = checksums.hasher()
-            hasher.update(buffer)
-            if hasher.digest().hex() != reply.headers[CHECKSUM]:
-                raise OSError(f"its bytes at {start} were damaged on the way")
+    def fill(self, start: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the buffers in turn with the segment's bytes from `start` on."""
+        deadline, nbytes = time.monotonic() + self._job.config.timeout, sum(map(len, buffers))
+        hasher = checksums.hasher()
+        with self._ask(f"{start}-{start + nbytes - 1}", nbytes) as reply:
+            for buffer in buffers:
+                rest = buffer
+                while rest:
+                    count = reply.fp.readinto1(rest)
+                    if not count:
+                        raise OSError(f"it hung up with {nbytes} bytes still due")
+                    if time.monotonic() > deadline:
+                        raise OSError(f"it took over {self._job.config.timeout:g} s for one range")
+                    rest, nbytes = rest[count:], nbytes - count
+                if self._wanted.checked:
+                    hasher.update(buffer)
+        if self._wanted.checked and hasher.digest().hex() != reply.headers[CHECKSUM]:
+            raise OSError(f"its bytes at {start} were damaged on the way")
 
     def _ask(self, span: str, nbytes: int) -> http.client.HTTPResponse:
         wanted = self._wanted
@@ -91,7 +93,7 @@ class Link(ExitStack):
             headers[CHECKSUM] = "?1"
         if self._http.sock is None:
             self._http.sock = self._connect()
-        prefix = urlsplit(self._peer.url).path.rstrip("/")
+        prefix = urlsplit(self.peer.url).path.rstrip("/")
         self._http.request("GET", prefix + ROUTE.format(model_id=wanted.model_id), headers=headers)
         reply = self._http.getresponse()
         given = (reply.status, reply.headers["ETag"], reply.length)
@@ -106,7 +108,7 @@ class Link(ExitStack):
         raise OSError(f"it answered HTTP {reply.status}, and not with that range of that model")
 
     def _connect(self) -> socket.socket:
-        sock = socket.create_connection((self._peer.address, self._origin.port), _CONNECT_SECONDS)
+        sock = socket.create_connection((self.peer.address, self._origin.port), _CONNECT_SECONDS)
         self.callback(sock.close)
         if self._origin.scheme == "https":
             context = self._job.shared(Link, ssl.create_default_context)

@@ -1,23 +1,19 @@
-"""Filling a segment from the peers that hold its model, for as long as any of them lasts."""
+"""The peers that hold a model as one source, which lasts for as long as any of them does."""
 
+import itertools
 import logging
 import random
-import threading
-from bisect import bisect_left, bisect_right
-from collections import Counter, deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 
-import torch
-
-from streamer.devices.host import host_bytes
-from streamer.planning.blocks import Block
-from streamer.resident.filling import Layout, table_of
+from streamer.errors import SourceError
+from streamer.resident.filling import Layout, OpenReplica, table_of
 from streamer.runtime.job import Job
-from streamer.transfer.fetch import Prefault
-from streamer.transfer.pool import Pool
-from streamer.units import MiB
+from streamer.runtime.meter import Counter
+from streamer.sources.base import Reader, Source
 
 from ..logs import event
 from ..store.model import Facts
@@ -25,8 +21,6 @@ from .link import FAULTS, Link, NotHeldError, Peer, Wanted, peers_at
 from .protocol import etag_of
 
 _ASKED = 32  # At random among all, so that the cost of a load does not grow with the fleet.
-_CONCURRENCY = 8
-_RANGE_BYTES = 8 * MiB
 
 
 class Peers:
@@ -34,123 +28,78 @@ class Peers:
         self._urls = urls
         self._token = token
 
-    async def take(
-        self, job: Job, facts: Facts, layout: Layout, segment: torch.Tensor, prefault: Prefault
-    ) -> Sequence[int] | None:
-        """The numbers of the blocks left for the origin, or `None` if no peer holds the model."""
-        if not self._urls or not layout.size:
-            return None
+    def replica_of(self, facts: Facts, layout: Layout) -> OpenReplica | None:
+        return partial(self._open, facts, layout) if self._urls and layout.size else None
+
+    @asynccontextmanager
+    async def _open(self, facts: Facts, layout: Layout, job: Job) -> AsyncIterator[Source | None]:
         etag = await job.run(lambda: etag_of(facts.id, table_of(layout)))
         wanted = Wanted(facts.id, etag, facts.verified, self._token)
         found = await job.map(_addresses, self._urls, _ASKED)
         known = list({str(peer): peer for peers in found for peer in peers}.values())
         asked = random.sample(known, min(len(known), _ASKED))
         answers = await job.map(partial(_holds, job, wanted), asked, _ASKED)
-        holders = [peer for peer, holds in zip(asked, answers, strict=True) if holds]
+        holders = list(itertools.compress(asked, answers))
         if not holders:
-            return None
-        taking = await job.run(_Taking, job, layout, wanted, holders)
-        buffers = min(_CONCURRENCY, len(taking.ranges))
-        pool = Pool(job, layout.blocks[0].device, _RANGE_BYTES, buffers)
-        try:
-            # A lane may put a range back after the others have ended.
-            while taking.ranges and holders:
-                await job.map(
-                    partial(taking.lane, segment, prefault, pool), range(_CONCURRENCY), _CONCURRENCY
-                )
-        finally:
-            await job.run(pool.close)
-        left = taking.give_up()
-        taken = layout.size - sum(map(len, taking.ranges))
-        event("taken_from_peers", id=facts.id, bytes=taken, complete=not left)
-        return left
+            yield None
+            return
+        yield (source := PeerSource(job, wanted, holders, layout.size))
+        event("taken_from_peers", id=facts.id, bytes=source.taken.value, complete=not job.stopped)
 
 
-class _Taking:
-    """One segment's ranges, which each lane takes from its peer as fast as that peer gives."""
+class PeerSource(Source):
+    """A segment that peers hold. A faster peer's links are idle sooner, so it serves more."""
 
-    def __init__(self, job: Job, layout: Layout, wanted: Wanted, holders: list[Peer]) -> None:
+    remote = True
+
+    def __init__(self, job: Job, wanted: Wanted, holders: list[Peer], size: int) -> None:
+        self.name, self.size, self.version = f"the peers of {wanted.model_id}", size, wanted.etag
+        self.taken = Counter()
         self._job = job
-        self._layout = layout
         self._wanted = wanted
         self._holders = holders
-        self._lock = threading.Lock()
-        whole = range(layout.size)
-        self.ranges = deque(whole[at : at + _RANGE_BYTES] for at in whole[::_RANGE_BYTES])
-        self._due = Counter(number for span in self.ranges for number in self._blocks_in(span))
-        self._announce(list(self._due), 1)
+        self._turns = itertools.count()
+        self._idle: deque[Link] = deque()
 
-    def lane(self, segment: torch.Tensor, prefault: Prefault, pool: Pool, number: int) -> None:
-        while holders := self._holders[:]:
-            peer = holders[number % len(holders)]
+    def reader(self, offset: int, nbytes: int) -> Reader:
+        return _PeerReader(self, offset)
+
+    def fill(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        while True:
+            link = self._link()
             try:
-                with Link(self._job, peer, self._wanted) as link:
-                    return self._drain(link, segment, prefault, pool)
+                link.fill(offset, buffers)
             except FAULTS as fault:
+                link.close()
                 self._job.raise_if_cancelled()
-                with suppress(ValueError):  # Another lane has dropped it.
-                    self._holders.remove(peer)
-                    _report(str(peer), fault)
-
-    def give_up(self) -> list[int]:
-        """The blocks that are not complete. The transfer that fills them counts them afresh."""
-        left = [number for number, due in self._due.items() if due]
-        self._announce(left, -1)
-        return left
-
-    def _drain(self, link: Link, segment: torch.Tensor, prefault: Prefault, pool: Pool) -> None:
-        device = self._layout.blocks[0].device
-        while span := self._next():
-            place = segment[span.start : span.stop]
-            if device.is_host:
-                prefault(place.data_ptr(), len(span))
-                self._receive(link, span, host_bytes(place))
+                with suppress(ValueError):  # Another reader has dropped it already.
+                    self._holders.remove(link.peer)
+                    _report(str(link.peer), fault)
             else:
-                with pool.borrowed() as buffer:
-                    self._receive(link, span, buffer.view[: len(span)])
-                    with device.copying():
-                        device.scatter([(buffer.tensor, [(0, len(span), None, [place])])])
-            self._landed(span)
+                self._idle.append(link)
+                return self.taken.add(sum(map(len, buffers)))
 
-    def _receive(self, link: Link, span: range, into: memoryview) -> None:
-        try:
-            with self._job.meter.reading:
-                link.fill(span.start, into)
-        except FAULTS:
-            self.ranges.appendleft(span)
-            raise
-
-    def _next(self) -> range | None:
-        self._job.raise_if_cancelled()
+    def _link(self) -> Link:
         with suppress(IndexError):
-            return self.ranges.popleft()
-        return None
-
-    def _landed(self, span: range) -> None:
-        meter = self._job.meter
-        meter.read.add(len(span))
-        with self._lock:
-            for number in self._blocks_in(span):
-                self._due[number] -= 1
-                if not self._due[number]:
-                    meter.completed.add(_stored_bytes(self._layout.blocks[number]))
-                    meter.tensors.add(len(self._layout.blocks[number].slots))
-
-    def _blocks_in(self, span: range) -> range:
-        starts = self._layout.starts
-        # A block of empty tensors takes no room, and goes with the range that it touches.
-        first = min(bisect_left(starts, span.start), bisect_right(starts, span.start) - 1)
-        last = len(starts) if span.stop == self._layout.size else bisect_left(starts, span.stop)
-        return range(first, last)
-
-    def _announce(self, numbers: Sequence[int], sign: int) -> None:
-        blocks = [self._layout.blocks[number] for number in numbers]
-        self._job.meter.total_bytes += sign * sum(map(_stored_bytes, blocks))
-        self._job.meter.total_tensors += sign * sum(len(block.slots) for block in blocks)
+            while (link := self._idle.pop()).peer not in self._holders:
+                link.close()
+            return link
+        if not (holders := self._holders[:]):
+            raise SourceError(f"{self.name} have all failed")
+        link = Link(self._job, holders[next(self._turns) % len(holders)], self._wanted)
+        self._job.add_cleanup(link.close)
+        return link
 
 
-def _stored_bytes(block: Block) -> int:
-    return sum({slot.start: slot.entry.nbytes for slot in block.slots if slot.nbytes}.values())
+@dataclass
+class _PeerReader(Reader):
+    source: PeerSource
+    offset: int
+
+    def fill(self, buffers: Sequence[memoryview]) -> None:
+        if nbytes := sum(map(len, buffers)):
+            self.source.fill(self.offset, buffers)
+            self.offset += nbytes
 
 
 def _addresses(url: str) -> list[Peer]:
@@ -164,7 +113,7 @@ def _addresses(url: str) -> list[Peer]:
 def _holds(job: Job, wanted: Wanted, peer: Peer) -> bool:
     try:
         with Link(job, peer, wanted) as link:
-            link.fill(0, memoryview(bytearray(1)))
+            link.fill(0, [memoryview(bytearray(1))])
     except FAULTS as fault:
         job.raise_if_cancelled()
         if not isinstance(fault, NotHeldError):

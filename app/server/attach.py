@@ -90,7 +90,7 @@ class AttachServer:
                 size=holding.segment.size,
                 gpu_uuid=model.facts.gpu_uuid,
             )
-            fd = holding.segment.lend()
+            fd = holding.segment.descriptor_for_client()
             try:
                 # The socket's buffer is empty, so this small frame goes whole.
                 socket.send_fds(connection, [wire.manifest_frame(manifest)], [fd])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from streamer.config import Config
-from streamer.devices import HOST, Device, cuda
+from streamer.devices import HOST, Device, gpu_count
 from streamer.errors import NotAllowedError
 from streamer.resident.segments import Segment, new_segment
 from streamer.units import MiB
@@ -72,7 +72,7 @@ async def assemble(settings: Settings) -> Residency:
 
 def _staging(config: Config) -> tuple[Config, int]:
     """How loads run, and the host memory that they may need beside their weights."""
-    if gpus := cuda.gpu_count():
+    if gpus := gpu_count():
         # Each GPU keeps its pinned pool between loads.
         return config, max(TRANSFERS, gpus) * config.staging_bytes + _WORKING_BYTES
     # Only casts are staged then, through a quarter of this. A small container needs the rest.

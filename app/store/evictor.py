@@ -9,8 +9,7 @@ from functools import partial
 
 from streamer.devices import HOST, Device
 from streamer.errors import BudgetError, StreamerError
-from streamer.resident.filling import copy_to_host
-from streamer.resident.segments import Segment
+from streamer.resident.segments import Segment, copy_to_host
 from streamer.runtime.job import Job
 from streamer.units import format_size
 

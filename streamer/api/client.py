@@ -1,64 +1,28 @@
-"""The daemon's SDK."""
+"""The daemon's SDK. It imports torch only to attach."""
 
-import base64
-import os
-import warnings
-from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
-from urllib.parse import quote
+from typing import TYPE_CHECKING
 
-from streamer.arguments import SourceArgument, parse_source
 from streamer.config import Config
-from streamer.errors import OptionError, StreamerWarning, error_for
-from streamer.protocol.attach import Grant, request_grant
-from streamer.protocol.daemon_api import DaemonApi
-from streamer.protocol.status import ModelStatus, status_from_json
+from streamer.protocol.attach import Grant
+from streamer.protocol.client import BlockingClient, DaemonClient, off_loop
 from streamer.runtime.bridge import run_blocking
-from streamer.runtime.job import Job, open_job
-from streamer.runtime.progress import Progress, listener
-from streamer.stats import Stats
-from streamer.urls import expand_home, scheme_of
+from streamer.runtime.job import Job
 
 if TYPE_CHECKING:
     import torch
 
     from streamer.devices import Device
 
-T = TypeVar("T")
 
+class AsyncClient(DaemonClient):
+    """`Client` for asyncio.
 
-class LoadFields(TypedDict, total=False):
-    name: str | None
-    device: "str | int | torch.device"
-    dtype: "str | torch.dtype | None"
-    variant: str | None
-    include: Iterable[str] | None
-    exclude: Iterable[str] | None
-    verify: bool
-    key: str | bytes | None
-    read_timeout: float | None
-    retries: int | None
-    pin: bool | None
-    wait: bool
-    progress: Progress
-
-
-class AsyncClient:
-    """`Client` for asyncio."""
-
-    def __init__(
-        self,
-        url: str | None = None,
-        token: str | None = None,
-        socket: str | os.PathLike[str] | None = None,
-    ) -> None:
-        self._api = DaemonApi(url, token)
-        self._socket = None if socket is None else os.fspath(socket)
-
-    async def load(self, source: SourceArgument, **fields: Unpack[LoadFields]) -> ModelStatus:
-        return await self._load(source, fields)
+    Example:
+        >>> async with streamer.AsyncClient() as client:
+        ...     await client.load("s3://models/llama/", name="llama")
+        ...     tensors = await client.attach("llama")
+    """
 
     async def attach(
         self, name: str, *, device: "str | int | torch.device | None" = None, id: str | None = None
@@ -69,113 +33,24 @@ class AsyncClient:
         with grant.ended_on_failure():
             to = attach.destination(grant.manifest, device)
             if attach.lies_on(grant.manifest, to):
-                return await _off_loop(lambda _: attach.map_grant(grant))
+                return await off_loop(lambda _: attach.map_grant(grant))
             return await _copy_grant(grant, to)
 
-    async def models(self) -> list[ModelStatus]:
-        if not isinstance(bodies := await self._call("GET", "/models"), list):
-            raise self._api.not_a_daemon()
-        return [self._status(body) for body in bodies]
 
-    async def status(self, name: str) -> ModelStatus:
-        return self._status(await self._call("GET", _model_path(name)))
-
-    async def unload(self, name: str, *, force: bool = False) -> None:
-        await self._call("DELETE", _model_path(name) + ("?force=true" if force else ""))
-
-    async def close(self) -> None:
-        """Attached tensors stay valid. Between calls, a client holds no connection."""
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def _load(
-        self, source: SourceArgument, fields: LoadFields, reuse: str | None = None
-    ) -> ModelStatus:
-        fields = fields.copy()
-        progress = fields.pop("progress", None)
-        body = _load_body(source, fields)
-        path = "/load" if reuse is None else f"/load?reuse={reuse}"
-        if not progress:
-            status = self._status(await self._call("POST", path, body))
-        elif progress is not True and not callable(progress):
-            raise OptionError(f"progress must be True or a function, not {type(progress).__name__}")
-        elif not body.get("wait", True):
-            raise OptionError("progress follows a load to its end, so it cannot go with wait=False")
-        else:
-            begun = self._status(await self._call("POST", path, body | {"wait": False}))
-            with listener(progress) as report:
-                status = await self._follow(begun, report)
-        for message in status.warnings:
-            warnings.warn(message, StreamerWarning, stacklevel=1)
-        return status
-
-    async def _call(self, method: str, path: str, body: object = None) -> Any:
-        return await _off_loop(lambda job: self._api.call(job, method, path, body))
-
-    async def _follow(self, status: ModelStatus, report: Callable[[Stats], object]) -> ModelStatus:
-        async with open_job(Config()) as job:
-            # By id, since a later request may take the name.
-            events = self._api.events(job, f"{_model_path(status.id)}/events")
-            job.add_cleanup(events.close)
-            while True:
-                if status.error:
-                    raise error_for(status.error.code, status.error.message)
-                if status.stats:
-                    report(status.stats)
-                if status.state == "ready":
-                    return status
-                latest = self._status(await job.run(next, events))
-                told = tuple(dict.fromkeys(status.warnings + latest.warnings))
-                status = replace(latest, name=status.name, pinned=status.pinned, warnings=told)
-
-    async def _grant(self, name: str, model_id: str | None) -> Grant:
-        return await _off_loop(lambda job: self._request_grant(job, name, model_id))
-
-    def _request_grant(self, job: Job, name: str, model_id: str | None) -> Grant:
-        _require_text("name", name)
-        if model_id is not None:
-            _require_text("id", model_id)
-        # Every pod's daemon may advertise the same path, so the socket must be the right one's.
-        path, instance = (self._socket, None) if self._socket else self._advertised_socket(job)
-        token = self._api.token
-        return request_grant(job, path, name=name, id=model_id, token=token, instance=instance)
-
-    def _advertised_socket(self, job: Job) -> tuple[str, str | None]:
-        health = self._api.call(job, "GET", "/healthz")
-        if not isinstance(health, dict) or not isinstance(health.get("socket"), str):
-            raise self._api.not_a_daemon()
-        return health["socket"], health.get("instance")
-
-    def _status(self, body: Any) -> ModelStatus:
-        try:
-            return status_from_json(body)
-        except (TypeError, AttributeError):
-            raise self._api.not_a_daemon() from None
-
-
-class Client:
+class Client(BlockingClient):
     """Has a daemon hold models, and attaches to them.
 
     `url` is `STREAMER_URL` by default, or else `http://127.0.0.1:8470`. `token` is by default in
     the file that `STREAMER_TOKEN_FILE` names, if any.
     `socket` is where this process sees the daemon's socket, if not at the path it advertises.
+
+    Example:
+        >>> client = streamer.Client("http://127.0.0.1:8470")
+        >>> client.load("s3://models/llama/", name="llama")
+        >>> tensors = client.attach("llama")
     """
 
-    def __init__(
-        self,
-        url: str | None = None,
-        token: str | None = None,
-        socket: str | os.PathLike[str] | None = None,
-    ) -> None:
-        self._async = AsyncClient(url, token, socket)
-
-    def load(self, source: SourceArgument, **fields: Unpack[LoadFields]) -> ModelStatus:
-        """Make a model resident. The fields are those of `POST /load`, and `progress`."""
-        return run_blocking(self._async.load(source, **fields))
+    _async_class = AsyncClient
 
     def attach(
         self, name: str, *, device: "str | int | torch.device | None" = None, id: str | None = None
@@ -186,7 +61,7 @@ class Client:
         """
         from streamer.resident import attach
 
-        # On this thread, whose CUDA device and stream apply. A loop would add half to the time.
+        # Stay on this thread, whose GPU and stream apply. Starting a loop would add half the time.
         with closing(Job(Config())) as job:
             grant = self._async._request_grant(job, name, id)
         with grant.ended_on_failure():
@@ -194,31 +69,6 @@ class Client:
             if attach.lies_on(grant.manifest, to):
                 return attach.map_grant(grant)
             return run_blocking(_copy_grant(grant, to))
-
-    def models(self) -> list[ModelStatus]:
-        return run_blocking(self._async.models())
-
-    def status(self, name: str) -> ModelStatus:
-        """`name` may be an id."""
-        return run_blocking(self._async.status(name))
-
-    def unload(self, name: str, *, force: bool = False) -> None:
-        """Cancel or unload. With clients attached it takes `force`; they keep their tensors."""
-        run_blocking(self._async.unload(name, force=force))
-
-    def close(self) -> None:
-        """Attached tensors stay valid. Between calls, a client holds no connection."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-async def _off_loop(call: Callable[[Job], T]) -> T:
-    async with open_job(Config()) as job:
-        return await job.run(call, job)
 
 
 async def _copy_grant(grant: Grant, device: "Device") -> "dict[str, torch.Tensor]":
@@ -230,39 +80,3 @@ async def _copy_grant(grant: Grant, device: "Device") -> "dict[str, torch.Tensor
         return await collect(lambda job: index_grant(job, grant), parse_options({"device": device}))
     finally:
         grant.lease.close()
-
-
-def _require_text(argument: str, value: object) -> None:
-    if not isinstance(value, str):
-        raise OptionError(f"{argument} must be a string, not {type(value).__name__}")
-
-
-def _model_path(name: str) -> str:
-    _require_text("name", name)
-    return f"/models/{quote(name, safe='', errors='replace')}"
-
-
-def _load_body(source: SourceArgument, fields: LoadFields) -> dict[str, Any]:
-    if unknown := sorted(fields.keys() - LoadFields.__annotations__.keys()):
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
-    # The daemon has a working folder and a home of its own.
-    sources = [
-        name if scheme_of(name) else os.path.join(os.getcwd(), expand_home(name))
-        for name in parse_source(source)
-    ]
-    body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
-    body["source"] = sources[0] if len(sources) == 1 else sources
-    if isinstance(body.get("device"), int):
-        body["device"] = f"cuda:{body['device']}"
-    for name in body.keys() & {"device", "dtype"}:
-        body[name] = str(body[name])
-    for name in body.keys() & {"include", "exclude"}:
-        many = isinstance(body[name], Iterable) and not isinstance(body[name], str)
-        body[name] = list(body[name]) if many else [body[name]]
-    if isinstance(body.get("key"), bytes):
-        body["key_base64"] = base64.b64encode(body.pop("key")).decode()
-    for name, value in body.items():  # The daemon judges whatever JSON can carry.
-        for item in value if isinstance(value, list) else [value]:
-            if not isinstance(item, str | int | float):
-                raise OptionError(f"{name} cannot be, or hold, a {type(item).__name__}")
-    return body

@@ -1,30 +1,42 @@
 """What a checkpoint holds, from its headers alone."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from streamer.arguments import SourceArgument, parse_source
-from streamer.config import Config
-from streamer.loading.options import Options, parse_options
+from streamer.config import Config, parse_config
+from streamer.dtypes import DType
+from streamer.formats.index import Index, TensorEntry
 from streamer.planning.selection import select
 from streamer.resolve.resolver import resolve
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import open_job
+from streamer.spec import LoadSpec, parse_spec
+from streamer.urls import SourceArgument, parse_source
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorInfo:
+    """One tensor, as it is stored."""
+
     name: str
-    dtype: torch.dtype
+    dtype: "torch.dtype"
     shape: tuple[int, ...]
     bytes: int
+    file: str = field(default="", compare=False)
+    """The file that holds it, or its first piece."""
+    tied_to: str | None = field(default=None, compare=False)
+    """An earlier tensor that is this very one, as the tied weights of a `.pt` file are."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
+    """A checkpoint's files, tensors and metadata."""
+
     format: str
     files: tuple[str, ...]
     tensors: dict[str, TensorInfo]
@@ -42,29 +54,48 @@ def inspect(
     key: str | bytes | None = None,
     config: Config | None = None,
 ) -> Inspection:
-    """List a checkpoint's tensors and metadata. Validates its headers, and reads nothing else."""
-    options = parse_options(
-        {"variant": variant, "include": include, "exclude": exclude, "key": key, "config": config}
-    )
-    return run_blocking(_inspect(parse_source(source), options))
+    """List a checkpoint's tensors and metadata. It validates the headers, and reads nothing else.
+
+    The options are those of `load`.
+
+    Example:
+        >>> streamer.inspect("model.safetensors").tensors["lm_head.weight"].shape
+        (32000, 4096)
+    """
+    from streamer.devices.tensors import to_torch
+
+    spec = parse_spec(variant=variant, include=include, exclude=exclude, key=key)
+    return run_blocking(read_headers(parse_source(source), spec, parse_config(config), to_torch))
 
 
-async def _inspect(sources: Sequence[str], options: Options) -> Inspection:
-    async with open_job(options.config) as job:
-        index = await resolve(job, sources, options, headers_only=True)
-    entries = select(index, options)
+async def read_headers(
+    sources: Sequence[str], spec: LoadSpec, config: Config, as_dtype: Callable[[DType], Any]
+) -> Inspection:
+    async with open_job(config) as job:
+        index = await resolve(job, sources, spec, headers_only=True)
+    return describe(index, select(index, spec), as_dtype)
+
+
+def describe(
+    index: Index, entries: Sequence[TensorEntry], as_dtype: Callable[[DType], Any]
+) -> Inspection:
+    """`as_dtype` gives each dtype its form, which lets the command line do without torch."""
+    tensors, firsts = {}, dict[object, str]()
+    for entry in entries:
+        first = firsts.setdefault(entry[1:], entry.name) if entry.nbytes else entry.name
+        tensors[entry.name] = TensorInfo(
+            name=entry.name,
+            dtype=as_dtype(entry.dtype),
+            shape=entry.shape,
+            bytes=math.prod(entry.shape) * entry.dtype.itemsize,
+            file=entry.source.name,
+            tied_to=None if first == entry.name else first,
+        )
+    storages = {(entry.source, entry.offset, entry.pieces, entry.nbytes) for entry in entries}
     return Inspection(
         format=index.format,
         files=tuple(file.name for file in index.files),
-        tensors={
-            e.name: TensorInfo(
-                name=e.name,
-                dtype=e.dtype,
-                shape=e.shape,
-                bytes=math.prod(e.shape) * e.dtype.itemsize,
-            )
-            for e in entries
-        },
+        tensors=tensors,
         metadata=index.metadata,
-        bytes=sum(nbytes for _, _, nbytes in {(e.source, e.offset, e.nbytes) for e in entries}),
+        bytes=sum(storage[-1] for storage in storages),
     )

@@ -1,29 +1,25 @@
 """The four ways to load: whole or tensor by tensor, blocking or in asyncio."""
 
-import asyncio
-import queue
-import sys
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator
 from typing import Unpack
 
 import torch
 
-from streamer.arguments import SourceArgument, parse_source
 from streamer.loading import pipeline
-from streamer.loading.delivery import Batch
-from streamer.loading.options import LoadArguments, Options, parse_options
-from streamer.runtime.bridge import Background, run_blocking
+from streamer.loading.delivery import Consumer
+from streamer.loading.iteration import Named, Start, iterate, iterate_async
+from streamer.loading.options import LoadOptions, parse_options
+from streamer.runtime.bridge import run_blocking
+from streamer.runtime.keywords import shows_keywords
+from streamer.urls import SourceArgument, parse_source
 
-Named = tuple[str, torch.Tensor]
-_Arrival = tuple[Batch, Callable[[], None]]
 
-
-def load(source: SourceArgument, **options: Unpack[LoadArguments]) -> dict[str, torch.Tensor]:
+@shows_keywords(LoadOptions)
+def load(source: SourceArgument, **options: Unpack[LoadOptions]) -> dict[str, torch.Tensor]:
     """Load a checkpoint's tensors into a plain dict.
 
-    `source` is a path or URL of a file, an index or a folder, or a list of files.
-
-    Options:
+    Args:
+        source: a path or URL of a file, an index or a folder, or a list of files.
         device: `"cpu"` (the default), `"cuda"` or `"cuda:N"`.
         dtype: cast ordinary floats to this while streaming. Other tensors keep their bits.
         variant: choose among a folder's weight sets, such as `"fp16"`.
@@ -37,78 +33,48 @@ def load(source: SourceArgument, **options: Unpack[LoadArguments]) -> dict[str, 
         via: a `Client`, whose daemon is to hold the model.
         progress: `True` for a bar, or a function given `Stats`, last with the final figures.
         config: a `Config`.
+
+    Example:
+        >>> tensors = streamer.load("s3://models/llama/", device="cuda", dtype="bf16")
+        >>> model.load_state_dict(tensors, assign=True)
     """
     return run_blocking(pipeline.collect(parse_source(source), parse_options(options)))
 
 
-async def aload(
-    source: SourceArgument, **options: Unpack[LoadArguments]
-) -> dict[str, torch.Tensor]:
-    """`load` for asyncio."""
+@shows_keywords(LoadOptions)
+async def aload(source: SourceArgument, **options: Unpack[LoadOptions]) -> dict[str, torch.Tensor]:
+    """`load` for asyncio. It runs on the caller's loop, and cancelling it cancels the load.
+
+    Example:
+        >>> tensors = await streamer.aload("model.safetensors")
+    """
     return await pipeline.collect(parse_source(source), parse_options(options))
 
 
-def stream(
-    source: SourceArgument, **options: Unpack[LoadArguments]
-) -> Generator[Named, None, None]:
+@shows_keywords(LoadOptions)
+def stream(source: SourceArgument, **options: Unpack[LoadOptions]) -> Generator[Named, None, None]:
     """Yield `(name, tensor)` in no set order, reading a bounded way ahead. Options as for `load`.
 
     Each tensor is the caller's to keep. Closing or dropping the iterator cancels the rest.
+
+    Example:
+        >>> for name, tensor in streamer.stream("model.safetensors"):
+        ...     print(name, tensor.norm())
     """
-    return _stream(parse_source(source), parse_options(options))
+    return iterate(_streaming(source, options))
 
 
-def astream(
-    source: SourceArgument, **options: Unpack[LoadArguments]
-) -> AsyncGenerator[Named, None]:
-    """`stream` for asyncio."""
-    return _astream(parse_source(source), parse_options(options))
+@shows_keywords(LoadOptions)
+def astream(source: SourceArgument, **options: Unpack[LoadOptions]) -> AsyncGenerator[Named, None]:
+    """`stream` for asyncio.
+
+    Example:
+        >>> async for name, tensor in streamer.astream("model.safetensors"):
+        ...     print(name, tensor.norm())
+    """
+    return iterate_async(_streaming(source, options))
 
 
-def _stream(origin: pipeline.Origin, options: Options) -> Generator[Named, None, None]:
-    arrivals: queue.SimpleQueue[_Arrival | None] = queue.SimpleQueue()
-    running = Background(
-        pipeline.run(origin, options, lambda *arrival: arrivals.put(arrival), streaming=True),
-        on_end=lambda: arrivals.put(None),
-    )
-    try:
-        while arrival := arrivals.get():
-            yield from _consume(*arrival)
-        running.result()
-    finally:
-        if not sys.is_finalizing():
-            running.cancel()
-        while not arrivals.empty():
-            arrivals.get()
-
-
-async def _astream(sources: list[str], options: Options) -> AsyncGenerator[Named, None]:
-    loop = asyncio.get_running_loop()
-    arrivals: asyncio.Queue[_Arrival | None] = asyncio.Queue()
-
-    def deliver(batch: Batch, release: Callable[[], None]) -> None:
-        loop.call_soon_threadsafe(arrivals.put_nowait, (batch, release))
-
-    running = loop.create_task(pipeline.run(sources, options, deliver, streaming=True))
-    running.add_done_callback(lambda _: arrivals.put_nowait(None))
-    try:
-        while arrival := await arrivals.get():
-            for named in _consume(*arrival):
-                yield named
-                del named
-        running.result()
-    finally:
-        running.cancel()
-        await asyncio.gather(
-            running, return_exceptions=True
-        )  # Passes on only our own cancellation.
-        while not arrivals.empty():
-            arrivals.get_nowait()
-
-
-def _consume(batch: Batch, release: Callable[[], None]) -> Iterator[Named]:
-    """Yield a batch's tensors without holding on to any."""
-    batch.reverse()
-    while batch:
-        yield batch.pop()
-    release()
+def _streaming(source: SourceArgument, given: LoadOptions) -> Start:
+    sources, options = parse_source(source), parse_options(given)
+    return lambda deliver: pipeline.run(sources, options, Consumer(deliver, streaming=True))

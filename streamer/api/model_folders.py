@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from streamer.arguments import SourceArgument, parse_source
-from streamer.config import Config
-from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError, SourceError
+from streamer.config import Config, parse_config
+from streamer.errors import DeniedError, FormatError, NotFoundError, SourceError
 from streamer.formats import is_web_page
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import open_job
@@ -18,7 +17,7 @@ from streamer.sources.base import Location
 from streamer.sources.cache import Locator
 from streamer.sources.local import LocalLocation
 from streamer.units import MiB
-from streamer.urls import unsigned
+from streamer.urls import SourceArgument, parse_source, unsigned
 
 _LARGEST_BYTES = 256 * MiB
 _CONCURRENCY = 16
@@ -52,10 +51,11 @@ def model_folder(
     A local source's own folder is returned as it is. A remote source always gets the same folder
     under `root`, which each call brings up to date. `root` defaults to `$STREAMER_FOLDER_ROOT`, or
     else `streamer/folders` in the user's cache.
+
+    Example:
+        >>> tokenizer = AutoTokenizer.from_pretrained(streamer.model_folder("s3://models/llama/"))
     """
-    if not isinstance(config, Config | None):
-        raise OptionError(f"config must be a streamer.Config, not {type(config).__name__}")
-    return run_blocking(_gather(parse_source(source)[0], _root(root), config or Config()))
+    return run_blocking(_gather(parse_source(source)[0], _root(root), parse_config(config)))
 
 
 def _root(asked: str | os.PathLike[str] | None) -> Path:

@@ -4,12 +4,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from streamer.loading.options import Options
+from streamer.config import Config, parse_config
+from streamer.planning.plan import Plan
 from streamer.resolve.rereading import SECOND_READING
 from streamer.resolve.resolver import index_sources
+from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import open_job
-from streamer.runtime.progress import reporting
-from streamer.transfer.executor import transfer
+from streamer.runtime.progress import Progress, parse_progress, reporting
+from streamer.spec import LoadSpec, parse_spec
+from streamer.transfer.destination import Destination
+from streamer.transfer.executor import execute
+from streamer.urls import SourceArgument, parse_source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,15 +30,35 @@ class Verification:
     """By file, the tensors that no checksum covers."""
 
 
-async def verify(sources: Sequence[str], options: Options) -> Verification:
-    """Hash everything that has a checksum, holding one short read for each reader.
+def verify(
+    source: SourceArgument,
+    *,
+    variant: str | None = None,
+    key: str | bytes | None = None,
+    progress: Progress = None,
+    config: Config | None = None,
+) -> Verification:
+    """Check every checksum that a checkpoint or its store carries, without loading it.
 
-    `options.verify` must be set.
+    Damage raises `IntegrityError`. A file may carry no checksums, so look at `unchecked`. The
+    options are those of `load`.
+
+    Example:
+        >>> assert not streamer.verify("s3://models/llama/").unchecked
     """
-    async with open_job(options.config) as job, reporting(job, options.progress):
-        index = await index_sources(job, sources, options)
+    spec = parse_spec(variant=variant, key=key, verify=True)
+    return run_blocking(
+        _verify(parse_source(source), spec, parse_progress(progress), parse_config(config))
+    )
+
+
+async def _verify(
+    sources: Sequence[str], spec: LoadSpec, progress: Progress, config: Config
+) -> Verification:
+    async with open_job(config) as job, reporting(job, progress):
+        index = await index_sources(job, sources, spec)
         checks = [check._replace(always=True) for check in index.checks]
-        await transfer(job, [], lambda *_: None, checks=checks)
+        await execute(job, Plan(config, checks=checks), Destination())
     unchecked: dict[str, list[str]] = {}
     for entry in index.unchecked:
         unchecked.setdefault(entry.source.name, []).append(entry.name)

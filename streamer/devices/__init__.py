@@ -1,24 +1,67 @@
-"""Where tensors go."""
+"""Where bytes go: host memory, or a GPU.
 
+`base`, `host`, `casts`, `memory`, `capacity`, `pinned` and `numa` need no torch. The rest do.
+"""
+
+import ctypes
 import re
+import sys
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, TypeAlias
 
-import torch
-
-from streamer.errors import OptionError, quote
+from streamer.errors import DeviceError, OptionError, quote
 
 from .base import Device
-from .cuda import CudaDevice
 from .host import HOST
 
-__all__ = ["HOST", "Device", "open_device"]
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["HOST", "Device", "DeviceArgument", "gpu_count", "gpu_with_uuid", "open_device"]
+
+DeviceArgument: TypeAlias = "str | int | torch.device | Device"
 
 _NAME = re.compile(r"(cpu|cuda)(?::(\d{1,4}))?", re.ASCII)
 
 
-def open_device(device: str | int | torch.device | Device) -> Device:
+def open_device(device: DeviceArgument) -> Device:
+    """Call this on the caller's thread, whose current GPU and stream the device adopts."""
     if isinstance(device, Device):
         return device
     match = _NAME.fullmatch(f"cuda:{device}" if isinstance(device, int) else str(device))
     if match is None:
         raise OptionError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {quote(device)}")
-    return HOST if match[1] == "cpu" else CudaDevice(int(match[2]) if match[2] else None)
+    if match[1] == "cpu":
+        return HOST
+    if find_spec("torch") is None:
+        raise DeviceError(
+            "cannot load to cuda: torch is not installed; install it, or ask for device='cpu'"
+        )
+    from . import cuda
+
+    return cuda.CudaDevice(int(match[2]) if match[2] else None)
+
+
+def gpu_count() -> int:
+    """The GPUs that this process can use. Without a driver, it does not import torch to ask."""
+    if "torch" not in sys.modules and not (_has_driver() and find_spec("torch")):
+        return 0
+    from . import cuda
+
+    return cuda.gpu_count()
+
+
+def gpu_with_uuid(uuid: str | None) -> int | None:
+    if not uuid or not (count := gpu_count()):
+        return None
+    from . import cuda
+
+    return next((index for index in range(count) if cuda.gpu_uuid(index) == uuid), None)
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True

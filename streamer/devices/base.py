@@ -1,18 +1,32 @@
-"""What the pipeline needs from a place that tensors live in."""
+"""What a transfer needs from host memory or from a GPU."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
-import torch
+from streamer.dtypes import Cast, DType
+from streamer.regions import StridedRegion, within
+from streamer.units import align
 
-from .copies import Chunk, Pair, pairs_of
-from .memory import Bytes
+from .memory import Bytes, Memory
 from .pinned import PinnedPool
 
-Shaped = tuple[tuple[int, ...], torch.dtype]
+Shaped = tuple[tuple[int, ...], DType]
+
+Run = tuple[int, int, Cast | None, list[Any]]
+"""A start and a length in a buffer, and the contiguous memory that those bytes fill in turn."""
+Scatter = tuple[Any, Sequence[Run]]
+"""A buffer, as the device's own kind of `Memory`, and the runs that lie in it, in order."""
+
+
+class StridedCopy(NamedTuple):
+    """A copy of a region between two stretches of flat `Memory` on one device."""
+
+    destination: Any
+    source: Any
+    region: StridedRegion
+    cast: Cast | None = None
 
 
 class Event(Protocol):
@@ -29,8 +43,14 @@ class Device(ABC):
     alignment: int
     is_host: bool
     """Readers can fill its memory themselves."""
+    index: int | None = None
+    """Its CUDA device index."""
     pool: PinnedPool | None = None
     """The pinned memory that loads to it share. `None` if any host memory will do."""
+
+    def reopened(self) -> "Device":
+        """The same device, as the calling thread now sees it."""
+        return self
 
     @abstractmethod
     def available(self) -> int:
@@ -40,36 +60,45 @@ class Device(ABC):
     def used(self) -> int: ...
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> torch.Tensor:
+    def allocate(self, nbytes: int) -> Memory:
         """Uninitialised bytes for the caller to keep, which no queued work uses any more."""
 
-    def allocate_all(self, wanted: Sequence[Shaped], kept: bool = False) -> list[torch.Tensor]:
-        """`allocate` for each. Tensors that will be `kept` may share a call to the driver."""
-        return [
-            self.allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
-            for shape, dtype in wanted
-        ]
+    def allocate_all(self, wanted: Sequence[Shaped], kept: bool = False) -> list[Any]:
+        """An allocation for each. Those that will be `kept` may share a call to the driver."""
+        return [self.allocate(nbytes) for (nbytes,), _ in wanted]  # Host blocks are flat bytes.
 
-    def scratch(self, nbytes: int) -> torch.Tensor:
+    def scratch(self, nbytes: int) -> Memory:
         """Uninitialised bytes that never reach the caller. `drain` before any use but a copy."""
         return self.allocate(nbytes)
 
-    def follow_caller(self) -> None:  # noqa: B027 (host memory has no queue)
-        """Wait for whatever the caller has queued so far."""
+    @abstractmethod
+    def bytes_of(self, tensor: Any) -> Memory:
+        """A contiguous tensor or allocation of this device's, as flat bytes."""
 
-    def pin(self, memory: Bytes) -> None:  # noqa: B027 (optional)
-        """Make `memory` fit for DMA, or raise `BudgetError`."""
+    @abstractmethod
+    def scatter(self, buffers: Sequence[Scatter]) -> Event:
+        """Start copying each buffer's runs out of it. Call it while `copying`."""
 
-    def unpin(self, memory: Bytes) -> None:  # noqa: B027 (optional)
-        pass
+    @abstractmethod
+    def gather(self, copies: Sequence[StridedCopy]) -> Event:
+        """Start the copies. Call it while `copying`."""
 
-    @contextmanager
-    def pinned(self, memory: Bytes) -> Iterator[None]:
-        self.pin(memory)
-        try:
-            yield
-        finally:
-            self.unpin(memory)
+    def to_host(self, memory: Any) -> Bytes:
+        """Flat bytes of this device's in host memory. It waits for the copy, if one is needed."""
+        on_host: Bytes = memory
+        return on_host
+
+    def read_strided(self, memory: Memory, region: StridedRegion, wanted: range) -> Bytes:
+        """Some bytes of the destination of a region of `memory`, in host memory."""
+        first = wanted.start - wanted.start % region.itemsize
+        stop = align(wanted.stop, region.itemsize)
+        parts = [part.reversed() for part in within(region.reversed(), first, stop)]
+        with self.copying():
+            rows = self.scratch(stop - first)
+            self.gather(
+                [StridedCopy(rows, memory, it._replace(start=it.start - first)) for it in parts]
+            )
+        return self.to_host(rows)[wanted.start - first : wanted.stop - first]
 
     @contextmanager
     def copying(self) -> Iterator[None]:
@@ -82,13 +111,8 @@ class Device(ABC):
         finally:
             self.drain()
 
-    @abstractmethod
-    def copy(self, pairs: Sequence[Pair]) -> Event:
-        """Start copying each pair, casting where their dtypes differ. Call it while `copying`."""
-
-    def scatter(self, chunks: Sequence[Chunk]) -> Event:
-        """Start copying each chunk's runs out of its bytes. Call it while `copying`."""
-        return self.copy([pair for chunk in chunks for pair in pairs_of(*chunk)])
-
     def drain(self) -> None:  # noqa: B027 (host copies end before they return)
         """Wait for every copy that was started, even by a call that then failed."""
+
+    def follow_caller(self) -> None:  # noqa: B027 (host memory has no queue)
+        """Wait for whatever the caller has queued so far."""

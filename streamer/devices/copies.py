@@ -1,34 +1,26 @@
 """Copies to and on a GPU, on the current stream, with small tensors taken together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 
-from streamer.dtypes import BITS
-from streamer.units import MiB, power_of_two_above
+from streamer.dtypes import Cast
+from streamer.units import MiB, batches, power_of_two_above
 
+from .base import Run, Scatter
 from .ranges import Numbers, addresses_of, copy_ranges, end_to_end
-
-T = TypeVar("T")
+from .tensors import BITS, bytes_reached, reach, to_torch
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 """A destination and its source, of one shape."""
-Cast = tuple[torch.dtype, torch.dtype]
-"""From the first to the second."""
 
 SMALL_BYTES = MiB
 """Below this, a call takes about as long as the copy that it starts."""
 BATCH_BYTES = 16 * MiB
-_FEW = 8  # So many copies take less time to start than one copy and a scatter.
+_FEW = 8  # Up to this many copies start sooner than one copy followed by a scatter.
 _WIDEST = 16
-
-Run = tuple[int, int, Cast | None, list[torch.Tensor]]
-"""A start and a length in a buffer, and the contiguous tensors that those bytes fill in turn."""
-Chunk = tuple[torch.Tensor, Sequence[Run]]
-"""Flat bytes, and the runs that lie in them, in order."""
 
 
 class Scratch:
@@ -54,18 +46,18 @@ def pairs_of(staged: torch.Tensor, runs: Sequence[Run]) -> list[Pair]:
             if cast is None:
                 source = staged if nbytes == whole else staged[start : start + nbytes]
             else:
-                destination = destination.view(cast[1])
+                destination = destination.view(to_torch(cast[1]))
                 nbytes = destination.numel() * cast[0].itemsize
-                source = staged[start : start + nbytes].view(cast[0])
+                source = staged[start : start + nbytes].view(to_torch(cast[0]))
             pairs.append((destination, source))
             start += nbytes
     return pairs
 
 
-def scatter(chunks: Sequence[Chunk], scratch: Scratch) -> None:
-    """Fill the chunks' destinations. Each run is aligned for its cast."""
+def scatter(buffers: Sequence[Scatter], scratch: Scratch) -> None:
+    """Fill the buffers' destinations. Each run is aligned for its cast."""
     uploads: list[Pair] = []
-    for staged, runs in chunks:
+    for staged, runs in buffers:
         count, casts = 0, False
         for _, _, cast, destinations in runs:
             count += len(destinations)
@@ -103,7 +95,7 @@ def _cast_whole(
     staged: torch.Tensor, runs: Sequence[Run], cast: Cast, scratch: Scratch
 ) -> tuple[torch.Tensor, list[Run]]:
     """Cast the runs in one kernel, along with whatever lies between them, which is not used."""
-    stored, final = cast
+    stored, final = map(to_torch, cast)
     first = runs[0][0]
 
     def scaled(nbytes: int) -> int:
@@ -145,7 +137,7 @@ def copy_all(pairs: Iterable[Pair]) -> None:
             # In the order of its strides, a channels-last or transposed tensor is contiguous.
             order = sorted(range(destination.dim()), key=destination.stride, reverse=True)
             destination, source = destination.permute(order), source.permute(order)
-        if _reach(source) >= SMALL_BYTES or not destination.is_contiguous():
+        if reach(source) >= SMALL_BYTES or not destination.is_contiguous():
             _copy_one(destination, source)
         elif source.numel():
             layout = None if source.is_contiguous() else (source.shape, source.stride())
@@ -153,7 +145,7 @@ def copy_all(pairs: Iterable[Pair]) -> None:
                 (destination, source)
             )
     for group in groups.values():
-        for batch in batches(group, lambda pair: _reach(pair[1])):
+        for batch in batches(group, lambda pair: reach(pair[1]), BATCH_BYTES):
             if len(batch) > 2:
                 _copy_alike(batch)
                 continue
@@ -167,32 +159,25 @@ def clone_all(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return clones
 
 
-def row_major_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """Its values as flat bytes. They are copied only if they do not lie so already."""
-    tensor = tensor.resolve_conj().resolve_neg()
-    if not tensor.is_contiguous():
-        tensor = tensor.view(BITS[tensor.itemsize]).contiguous()
-    return bytes_reached(tensor)
-
-
-def copied_as(stored: torch.dtype, final: torch.dtype) -> Cast:
-    """The dtypes for a copy: integers, unless it is a cast."""
+def _copied_as(source: torch.Tensor, destination: torch.Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes for a copy: integers, which keep every bit, unless it is a cast."""
+    stored, final = source.dtype, destination.dtype
     return (BITS[stored.itemsize],) * 2 if stored == final else (stored, final)
 
 
 def _copy_one(destination: torch.Tensor, source: torch.Tensor) -> None:
-    stored, final = copied_as(source.dtype, destination.dtype)
+    stored, final = _copied_as(source, destination)
     destination.view(final).copy_(source.view(stored))
 
 
 def _copy_alike(pairs: Sequence[Pair]) -> None:
     """Gather the sources, reorder or cast them all in one kernel, and scatter the result."""
     destination, source = pairs[0]
-    stored, final = copied_as(source.dtype, destination.dtype)
+    stored, final = _copied_as(source, destination)
     sources, destinations = [it for _, it in pairs], [it for it, _ in pairs]
     device, addresses, sizes = source.device, addresses_of(sources), _sizes_of(destinations)
     if stored != final or not source.is_contiguous():
-        reaches = np.array(list(map(_reach, sources)))
+        reaches = np.array(list(map(reach, sources)))
         gathered = source.new_empty(int(reaches.sum()) // stored.itemsize, dtype=stored)
         copy_ranges(device, end_to_end(gathered.data_ptr(), reaches), addresses, reaches)
         if not source.is_contiguous():
@@ -205,35 +190,3 @@ def _copy_alike(pairs: Sequence[Pair]) -> None:
 
 def _sizes_of(tensors: Sequence[torch.Tensor]) -> Numbers:
     return np.array([tensor.nbytes for tensor in tensors])
-
-
-def _reach(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in axes)) * tensor.itemsize
-
-
-def bytes_reached(tensor: torch.Tensor) -> torch.Tensor:
-    """Its storage from its first element to its last, as flat bytes."""
-    if tensor.stride() == (1,):
-        return tensor if tensor.dtype is torch.uint8 else tensor.view(torch.uint8)
-    return tensor.as_strided((_reach(tensor) // tensor.itemsize,), (1,)).view(torch.uint8)
-
-
-def batches(
-    items: Iterable[T], size_of: Callable[[T], int], limit: int = BATCH_BYTES
-) -> Iterator[list[T]]:
-    """Neighbours whose sizes add up to at most `limit`. A larger item is a batch by itself."""
-    batch: list[T] = []
-    total = 0
-    for item in items:
-        size = size_of(item)
-        if batch and total + size > limit:
-            yield batch
-            batch, total = [], 0
-        batch.append(item)
-        total += size
-    if batch:
-        yield batch

@@ -11,21 +11,24 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from streamer.dtypes import UINT8
 from streamer.errors import BudgetError, DeviceError
 from streamer.units import MiB, align, format_size
 
 from . import copies
-from .base import Device, Event, Shaped
-from .copies import Chunk, Pair
+from .accelerator import Accelerator, map_cuda_errors
+from .base import Device, Event, Scatter, Shaped
+from .copies import Pair
 from .memory import Bytes, address_of
 from .numa import cpus_near
 from .pinned import PinnedPool
 from .ranges import making_tensors
+from .tensors import to_torch
 
 _REGISTER_PORTABLE = 1  # Pinned for every GPU, not just the current one.
 _HIGH_PRIORITY = -1  # So that a scatter gets the next free multiprocessor on a busy GPU.
-# torch's caching allocator rounds sizes up to the one, and keeps those above the other apart.
-_ROUNDING, _LARGE_BYTES = 512, MiB
+_ROUNDING = 512  # torch's caching allocator rounds every size up to a multiple of this.
+_LARGE_BYTES = MiB  # It keeps larger allocations in a pool of their own.
 
 
 class Gpu:
@@ -44,7 +47,7 @@ class Gpu:
     def pin(self, memory: Bytes) -> None:
         # Not `pin_memory()`, which rounds up to a power of two and never gives the memory back.
         runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-        with cuda_faults(), torch.cuda.device(self.index):
+        with map_cuda_errors(), torch.cuda.device(self.index):
             code = runtime.cudaHostRegister(address_of(memory), memory.nbytes, _REGISTER_PORTABLE)
         if int(code):
             raise BudgetError(
@@ -53,11 +56,11 @@ class Gpu:
             )
 
     def unpin(self, memory: Bytes) -> None:
-        with cuda_faults(), torch.cuda.device(self.index):
+        with map_cuda_errors(), torch.cuda.device(self.index):
             torch.cuda.cudart().cudaHostUnregister(address_of(memory))  # type: ignore[no-untyped-call]
 
     def _new_stream(self) -> torch.cuda.Stream:
-        with cuda_faults(), torch.cuda.device(self.index):
+        with map_cuda_errors(), torch.cuda.device(self.index):
             return torch.cuda.Stream(priority=_HIGH_PRIORITY)  # type: ignore[no-untyped-call]
 
 
@@ -70,7 +73,7 @@ def gpu(index: int) -> Gpu:
     return _gpus.get(index) or _gpus.setdefault(index, Gpu(index))
 
 
-class _Tally(NamedTuple):
+class _AllocatorStats(NamedTuple):
     """The caching allocator's own figures."""
 
     allocations: int
@@ -80,7 +83,7 @@ class _Tally(NamedTuple):
     """It cuts cached memory of any size, as it does unless `max_split_size_mb` is set."""
 
 
-class CudaDevice(Device):
+class CudaDevice(Accelerator):
     """A GPU, as seen from the thread that makes this object.
 
     Tensors are allocated on that thread's current stream, so that the caching allocator treats
@@ -88,11 +91,10 @@ class CudaDevice(Device):
     load, so it never waits for a caller: the thread that allocates does.
     """
 
-    alignment = 256
-    is_host = False
+    index: int
 
     def __init__(self, index: int | None) -> None:
-        self.index = _require_card(index)
+        self.index = _require_gpu(index)
         self.name = f"cuda:{self.index}"
         self._device = torch.device("cuda", self.index)
         self._gpu = gpu(self.index)
@@ -100,53 +102,51 @@ class CudaDevice(Device):
         self._callers = _current_stream(self.index)
         self._thread = threading.local()
         self._allocating = threading.RLock()
-        self._followed: _Tally | None = None
+        self._followed: _AllocatorStats | None = None
         """The figures from just before the latest wait for the caller, and our own part since."""
 
+    def reopened(self) -> Device:
+        return CudaDevice(self.index)
+
     def available(self) -> int:
-        return self._memory()[0] + self._tally().cached_bytes
+        return self._memory()[0] + self._allocator_stats().cached_bytes
 
     def used(self) -> int:
         free, total = self._memory()
         return total - free
 
     def allocate(self, nbytes: int) -> torch.Tensor:
-        return self.allocate_all([((nbytes,), torch.uint8)])[0]
+        return self.allocate_all([((nbytes,), UINT8)])[0]
 
     def allocate_all(self, wanted: Sequence[Shaped], kept: bool = False) -> list[torch.Tensor]:
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in wanted]
-        with self._allocating, cuda_faults(), using(self._callers):
+        with self._allocating, map_cuda_errors(), using(self._callers):
             if torch.are_deterministic_algorithms_enabled():
                 # `torch.empty` then queues a fill, which it lacks for the rarer dtypes.
-                flat = self._empty([((nbytes,), torch.uint8) for nbytes in sizes])
+                flat = self._empty([((nbytes,), UINT8) for nbytes in sizes])
                 self.follow_caller()
-                return [it.view(d).view(s) for it, (s, d) in zip(flat, wanted, strict=True)]
+                pairs = zip(flat, wanted, strict=True)
+                return [it.view(to_torch(dtype)).view(shape) for it, (shape, dtype) in pairs]
             memory, reserved = self._by_size(wanted, sizes) if kept else (self._empty(wanted), 0)
             if self._may_be_in_use(len(sizes) - sizes.count(0) + reserved, reserved):
                 self.follow_caller()
         return memory
 
     def scratch(self, nbytes: int) -> torch.Tensor:
-        with cuda_faults(), using(self._gpu.copy_stream):
+        with map_cuda_errors(), using(self._gpu.copy_stream):
             return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
 
     def follow_caller(self) -> None:
         with self._allocating:
-            before = self._tally()
+            before = self._allocator_stats()
             _wait_for(self._callers)
             self._followed = before
-
-    def pin(self, memory: Bytes) -> None:
-        self._gpu.pin(memory)
-
-    def unpin(self, memory: Bytes) -> None:
-        self._gpu.unpin(memory)
 
     @contextmanager
     def copying(self) -> Iterator[None]:
         self._thread.scratch = copies.Scratch(self._device)
         try:
-            with cuda_faults(), using(self._gpu.copy_stream), super().copying():
+            with map_cuda_errors(), using(self._gpu.copy_stream), super().copying():
                 yield
         finally:
             del self._thread.scratch
@@ -155,8 +155,8 @@ class CudaDevice(Device):
         copies.copy_all(pairs)
         return _record(self._gpu.copy_stream)
 
-    def scatter(self, chunks: Sequence[Chunk]) -> Event:
-        copies.scatter(chunks, self._thread.scratch)
+    def scatter(self, buffers: Sequence[Scatter]) -> Event:
+        copies.scatter(buffers, self._thread.scratch)
         return _record(self._gpu.copy_stream)
 
     def drain(self) -> None:
@@ -165,8 +165,11 @@ class CudaDevice(Device):
     def _empty(self, wanted: Sequence[Shaped]) -> list[torch.Tensor]:
         empty, device = torch.empty, self._device
         with making_tensors(len(wanted)):
-            # A shape that is spelt out is parsed sooner than a tuple.
-            return [empty(*shape or [()], dtype=dtype, device=device) for shape, dtype in wanted]
+            # Unpack the shape, which torch parses faster than a tuple.
+            return [
+                empty(*shape or [()], dtype=to_torch(dtype), device=device)
+                for shape, dtype in wanted
+            ]
 
     def _by_size(
         self, wanted: Sequence[Shaped], sizes: Sequence[int]
@@ -176,13 +179,17 @@ class CudaDevice(Device):
         A stretch goes back to the driver only when all of it is free. Tensors of one size, such as
         experts, tend to be dropped together, so that few stretches are left part empty.
         """
-        if max(sizes) <= _LARGE_BYTES or not _is_native() or not (tally := self._tally()).splits:
+        if (
+            max(sizes) <= _LARGE_BYTES
+            or not _is_native()
+            or not (stats := self._allocator_stats()).splits
+        ):
             return self._empty(wanted), 0
         alike: defaultdict[int, list[int]] = defaultdict(list)
         for number, nbytes in enumerate(sizes):
             alike[nbytes if nbytes > _LARGE_BYTES else 0].append(number)
         memory: dict[int, torch.Tensor] = {}
-        reserved, cached = 0, tally.cached_bytes
+        reserved, cached = 0, stats.cached_bytes
         for nbytes, numbers in sorted(alike.items(), reverse=True):
             stretch = len(numbers) * align(nbytes, _ROUNDING)
             if stretch <= cached:  # What torch has cached may serve them.
@@ -207,41 +214,29 @@ class CudaDevice(Device):
         """
         if self._followed is None or not _is_native():
             return True
-        before, self._followed = self._followed, self._tally()
+        before, self._followed = self._followed, self._allocator_stats()
         was_reset = self._followed.allocations < before.allocations + allocations
         return was_reset or self._followed.frees != before.frees + frees
 
-    def _tally(self) -> _Tally:
-        with cuda_faults():
+    def _allocator_stats(self) -> _AllocatorStats:
+        with map_cuda_errors():
             stats = torch.cuda.memory_stats_as_nested_dict(self.index)
         calls = stats["allocation"]["all"]
         reserved, used = (
             stats[f"{it}_bytes"]["all"]["current"] for it in ("reserved", "allocated")
         )
         splits = stats["max_split_size"] <= 0
-        return _Tally(calls["allocated"], calls["freed"], reserved - used, splits)
+        return _AllocatorStats(calls["allocated"], calls["freed"], reserved - used, splits)
 
     def _memory(self) -> tuple[int, int]:
-        with cuda_faults():
+        with map_cuda_errors():
             return torch.cuda.mem_get_info(self.index)
-
-
-@contextmanager
-def cuda_faults() -> Iterator[None]:
-    """torch reports every CUDA error as a `RuntimeError`."""
-    try:
-        yield
-    except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        if "out of memory" in cause:
-            raise BudgetError(f"{cause[:300]}; free some, or load in a narrower dtype") from None
-        raise DeviceError(f"the GPU failed: {cause}; check it with `streamer doctor`") from error
 
 
 @contextmanager
 def using(stream: torch.cuda.Stream) -> Iterator[None]:
     """Make a stream and its GPU current on this thread."""
-    # The GPU first: a new thread starts on GPU 0, and must not make a context there.
+    # Set the GPU first, since a new thread starts on GPU 0 and must not make a context there.
     with torch.cuda.device(stream.device_index), torch.cuda.stream(stream):
         yield
 
@@ -263,31 +258,31 @@ def current_streams(device: Device) -> list[torch.cuda.Stream]:
 
 def _current_stream(index: int) -> torch.cuda.Stream:
     # The first such call asks the current GPU about streams, which would make a context there.
-    with cuda_faults(), torch.cuda.device(index):
+    with map_cuda_errors(), torch.cuda.device(index):
         return torch.cuda.current_stream(index)
 
 
 def _record(stream: torch.cuda.Stream) -> torch.cuda.Event:
-    # Blocking, or waiting for it would spin a core.
+    # Make it a blocking event, or waiting for it would spin a core.
     event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
     event.record(stream)
     return event
 
 
 def _wait_for(stream: torch.cuda.Stream) -> None:
-    with cuda_faults(), torch.cuda.device(stream.device_index):
+    with map_cuda_errors(), torch.cuda.device(stream.device_index):
         if not stream.query():
             _record(stream).synchronize()
 
 
 def _is_native() -> bool:
-    """Other allocators keep no count of frees, and may queue the allocation itself."""
+    """Whether torch's own allocator is in use. Others count no frees, and may queue the call."""
     return torch.cuda.get_allocator_backend() == "native"
 
 
 def _pci_address(index: int) -> str:
-    """Empty with a torch that does not say."""
-    with cuda_faults():
+    """The GPU's PCI address, or an empty string if this torch does not report it."""
+    with map_cuda_errors():
         found: Any = torch.cuda.get_device_properties(index)
     if not hasattr(found, "pci_bus_id"):
         return ""
@@ -299,30 +294,24 @@ def gpu_count() -> int:
 
 
 def gpu_uuid(index: int) -> str:
-    """Processes number their cards differently, but agree on this."""
-    with cuda_faults():
+    """A name for the GPU that all processes agree on, however each numbers them."""
+    with map_cuda_errors():
         return str(torch.cuda.get_device_properties(index).uuid)
 
 
-def gpu_with_uuid(uuid: str | None) -> int | None:
-    return next(
-        (card for card in range(gpu_count() if uuid else 0) if gpu_uuid(card) == uuid), None
-    )
-
-
-def settle(tensors: Iterable[torch.Tensor]) -> None:
+def synchronize(tensors: Iterable[torch.Tensor]) -> None:
     """Wait for this thread's work on these tensors, so that any stream may use them."""
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        with cuda_faults():
+        with map_cuda_errors():
             torch.cuda.current_stream(device).synchronize()
 
 
-def _require_card(index: int | None) -> int:
+def _require_gpu(index: int | None) -> int:
     count = gpu_count()
     if not count:
         cause = "no GPU is visible" if torch.version.cuda else "this torch was built without CUDA"
         raise DeviceError(f"cannot load to cuda: {cause}; fix that, or ask for device='cpu'")
     if index is not None and index >= count:
         raise DeviceError(f"cannot load to cuda:{index}: choose from cuda:0 to cuda:{count - 1}")
-    with cuda_faults():
+    with map_cuda_errors():
         return torch.cuda.current_device() if index is None else index

@@ -23,7 +23,7 @@ class CuFileError(Exception):
 def open_driver() -> dict[str, bool]:
     """Open it with compatibility mode off if we are first. Returns the modes that it runs with."""
     cu = _bindings()
-    with _opening, _faults("opening the driver"):
+    with _opening, _map_errors("opening the driver"):
         names = cu.BoolConfigParameter
         allow = names.PROPERTIES_ALLOW_COMPAT_MODE
         # Refused once the driver is open. The bindings' `use_count` cannot tell: it returns None.
@@ -47,7 +47,7 @@ def open_driver() -> dict[str, bool]:
 def registered(fd: int) -> Iterator[int]:
     """A handle for a descriptor that was opened with `O_DIRECT`."""
     cu = _bindings()
-    with _faults("registering the file"):
+    with _map_errors("registering the file"):
         description = cu.Descr()
         description.type = cu.FileHandleType.OPAQUE_FD
         description.handle.fd = fd
@@ -61,7 +61,7 @@ def registered(fd: int) -> Iterator[int]:
 
 def move(operation: str, handle: int, memory: torch.Tensor, start: int, n: int, offset: int) -> int:
     """One `read` or `write` of up to `n` bytes at `start` in `memory`. Returns cuFile's result."""
-    with _faults(f"a {operation} at offset {offset}"), _context_of(memory):
+    with _map_errors(f"a {operation} at offset {offset}"), _context_of(memory):
         result = getattr(_bindings(), operation)(handle, memory.data_ptr() + start, n, offset, 0)
     if result is None:
         raise CuFileError("this cuda-bindings does not count the bytes moved; upgrade it")
@@ -77,7 +77,7 @@ def _context_of(memory: torch.Tensor) -> Iterator[None]:
 
 
 @contextmanager
-def _faults(action: str) -> Iterator[None]:
+def _map_errors(action: str) -> Iterator[None]:
     try:
         yield
     # Besides their own error, the bindings raise RuntimeError for a missing library or function,

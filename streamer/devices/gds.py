@@ -1,4 +1,4 @@
-"""GPUDirect Storage: whole pages between a file and a card, and the pinned path for the rest."""
+"""GPUDirect Storage: whole pages between a file and a GPU, and the pinned path for the rest."""
 
 import mmap
 import os

@@ -8,7 +8,7 @@ import errno
 import mmap
 import os
 import weakref
-from typing import TYPE_CHECKING, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
 import numpy.typing as npt
@@ -63,7 +63,7 @@ def bytes_at(address: int, nbytes: int, owner: object) -> Bytes:
     return np.asarray(_Region(address, nbytes, owner))
 
 
-def address_of(array: Bytes) -> int:
+def address_of(array: Any) -> int:
     return int(array.__array_interface__["data"][0])
 
 

@@ -10,25 +10,34 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from streamer.errors import StreamerError
 from streamer.units import MiB, align
 
 from . import memory
 
+if TYPE_CHECKING:
+    import torch
+
 _SEGMENT_BYTES = 16 * MiB
 
 
-class Buffer(NamedTuple):
-    """The same bytes, as a reader and as a copy see them."""
+class Buffer:
+    """One staging buffer. `segment` is `None` if it is not pinned."""
 
-    view: memoryview
-    tensor: torch.Tensor
-    segment: "_Segment | None" = None
-    """`None` if it is not pinned."""
+    def __init__(self, array: memory.Bytes, segment: "_Segment | None" = None) -> None:
+        self.array = array
+        self.view = array.data
+        self.segment = segment
+
+    @cached_property
+    def tensor(self) -> "torch.Tensor":
+        """The same bytes, for a copy to or from a GPU."""
+        import torch
+
+        return torch.from_numpy(self.array)
 
 
 @dataclass(eq=False)
@@ -53,8 +62,7 @@ class _Segment:
     def cut(self, nbytes: int) -> list[Buffer]:
         self.buffer_bytes = nbytes
         stops = range(nbytes, self.memory.nbytes + 1, nbytes)
-        pieces = [self.memory[stop - nbytes : stop] for stop in stops]
-        return [Buffer(piece.data, torch.from_numpy(piece), self) for piece in pieces]
+        return [Buffer(self.memory[stop - nbytes : stop], self) for stop in stops]
 
 
 class PinnedPool:
@@ -82,7 +90,7 @@ class PinnedPool:
         return sum(segment.memory.nbytes for segment in self._segments)
 
     def join(self, demand: Demand) -> bool:
-        """Count a load in, and shrink to its limit. True if the pool should now `grow` for it."""
+        """Register a load, and shrink to its limit. True if the pool should now `grow` for it."""
         with self._changed:
             self._demands.append(demand)
         while self._drop(lambda _: self.nbytes > self._limit()):

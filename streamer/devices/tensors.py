@@ -1,45 +1,102 @@
-"""Making tensors out of a block's bytes, each with a storage of its own and without a copy."""
+"""Between bytes and torch's tensors, in both directions and without a copy."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 
 import torch
 
-from streamer.formats.index import View
+from streamer.dtypes import Cast, DType
+from streamer.errors import FormatError
+from streamer.regions import Placed, extent
 
-from .host import host_bytes
+from .casts import Elements
+from .memory import Bytes, Memory
 
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+"""By element size, a dtype whose copies keep every bit, and which every device can copy."""
+
+Batch = list[tuple[str, torch.Tensor]]
 _Cutter = Callable[[int, int, torch.dtype], torch.Tensor]
-Placed = tuple[str, torch.dtype, tuple[int, ...], int, int, View | None]
-"""A tensor's name, dtype and shape, its storage's start and length in a block, and its view."""
+"""Given a start, a length in bytes and a dtype, gives a flat tensor with a storage of its own."""
 
 
-def carve(block: torch.Tensor, placed: Iterable[Placed]) -> list[tuple[str, torch.Tensor]]:
-    """Tensors that share a storage must be adjacent in `placed`."""
-    return _carve(_host_cutter(block) if block.is_cpu else _storage_cutter(block), block, placed)
+@cache
+def to_torch(dtype: DType) -> torch.dtype:
+    found = getattr(torch, dtype.name, None)
+    if not isinstance(found, torch.dtype):
+        raise FormatError(
+            f"the checkpoint has the dtype {dtype.name!r}, which this torch does not have; "
+            "upgrade torch, or exclude those tensors"
+        )
+    return found
 
 
-def carve_apart(
-    storages: Mapping[int, torch.Tensor], placed: Iterable[Placed]
-) -> list[tuple[str, torch.Tensor]]:
+def cast_with_torch(destination: Elements, source: Elements, kinds: Cast) -> None:
+    stored, final = map(to_torch, kinds)
+    torch.from_numpy(destination).view(final).copy_(torch.from_numpy(source).view(stored))
+
+
+def as_tensor(memory: Memory) -> torch.Tensor:
+    return memory if isinstance(memory, torch.Tensor) else torch.from_numpy(memory)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Its storage holds its values, which is not so of quantised, sparse or distributed ones."""
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested)
+    )
+
+
+def reach(tensor: torch.Tensor) -> int:
+    """The number of bytes from a tensor's first element to its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return extent(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def bytes_reached(tensor: torch.Tensor) -> torch.Tensor:
+    """Its storage from its first element to its last, as flat bytes."""
+    if tensor.stride() == (1,):
+        return tensor if tensor.dtype is torch.uint8 else tensor.view(torch.uint8)
+    return tensor.as_strided((reach(tensor) // tensor.itemsize,), (1,)).view(torch.uint8)
+
+
+def row_major_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values as flat bytes. They are copied only if they do not lie so already."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    if not tensor.is_contiguous():
+        tensor = tensor.view(BITS[tensor.itemsize]).contiguous()
+    return bytes_reached(tensor)
+
+
+def tensors_from_block(block: Memory, placed: Iterable[Placed]) -> Batch:
+    """Give each tensor a storage of its own. Those that share one must be adjacent in `placed`."""
+    if isinstance(block, torch.Tensor):
+        return _tensors(_storage_cutter(block), block.device, placed)
+    return _tensors(_host_cutter(block), "cpu", placed)
+
+
+def tensors_from_storages(storages: Mapping[int, torch.Tensor], placed: Iterable[Placed]) -> Batch:
     """The same for a block whose storages are allocations of their own, given by their starts."""
-    return _carve(lambda start, _, dtype: storages[start].view(dtype), storages[0], placed)
+    return _tensors(lambda start, _, dtype: storages[start].view(dtype), storages[0].device, placed)
 
 
-def _carve(
-    cut: _Cutter, block: torch.Tensor, placed: Iterable[Placed]
-) -> list[tuple[str, torch.Tensor]]:
+def _tensors(cut: _Cutter, device: torch.device | str, placed: Iterable[Placed]) -> Batch:
     tensors = []
     whole = last_start = last_bytes = last_dtype = None
     for name, dtype, shape, start, nbytes, view in placed:
         if not nbytes:
-            # Not `torch.empty`, whose deterministic mode has no fill for the rarer dtypes.
-            tensors.append((name, block.new_empty(0).view(dtype).reshape(shape)))
+            # Make it from bytes, since deterministic mode has no fill for the rarer dtypes.
+            empty = torch.empty(0, dtype=torch.uint8, device=device)
+            tensors.append((name, empty.view(to_torch(dtype)).reshape(shape)))
             continue
         if whole is None or start != last_start or nbytes != last_bytes or dtype is not last_dtype:
-            whole = cut(start, nbytes, dtype)
+            whole = cut(start, nbytes, to_torch(dtype))
             last_start, last_bytes, last_dtype = start, nbytes, dtype
             if view is None and shape:
-                # Half the cost of a view, and the size is the same, so nothing moves.
+                # Resize it in place, at half the cost of a view. Its size is the same.
                 tensors.append((name, whole.resize_(*shape)))
                 continue
         if view is None:
@@ -49,8 +106,8 @@ def _carve(
     return tensors
 
 
-def _host_cutter(block: torch.Tensor) -> _Cutter:
-    memory = host_bytes(block)
+def _host_cutter(block: Bytes) -> _Cutter:
+    memory = block.data
 
     def cut(start: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.frombuffer(memory, dtype=dtype, count=nbytes // dtype.itemsize, offset=start)

@@ -16,7 +16,7 @@ import torch
 from streamer.errors import BudgetError, DeviceError
 from streamer.units import align
 
-from .cuda import cuda_faults
+from .accelerator import map_cuda_errors
 from .ranges import RawMemory
 
 _read_only: "weakref.WeakKeyDictionary[RawMemory, range]" = weakref.WeakKeyDictionary()
@@ -27,16 +27,16 @@ def is_read_only(address: int) -> bool:
     return any(address in span for span in list(_read_only.values()))
 
 
-def create(card: int, nbytes: int) -> tuple[int, int]:
+def create(gpu: int, nbytes: int) -> tuple[int, int]:
     """Allocate at least `nbytes`. Returns a descriptor, which alone holds it, and its size."""
     cu = _driver()
     wanted = cu.CUmemAllocationProp()
     wanted.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     wanted.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    wanted.location.id = card
+    wanted.location.id = gpu
     wanted.requestedHandleTypes = _as_descriptor()
     least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-    with _current(card):
+    with _current(gpu):
         size = align(max(nbytes, 1), int(_call("cuMemGetAllocationGranularity", wanted, least)))
         handle = _call("cuMemCreate", size, wanted, 0)
         try:
@@ -46,21 +46,21 @@ def create(card: int, nbytes: int) -> tuple[int, int]:
 
 
 def map_descriptor(
-    card: int, fd: int, size: int, *, writable: bool, keep: object = None
+    gpu: int, fd: int, size: int, *, writable: bool, keep: object = None
 ) -> torch.Tensor:
     """The allocation's bytes, mapped until their last view is dropped. `keep` lives as long."""
     _unmap_unused()
     cu = _driver()
     access = cu.CUmemAccessDesc()
     access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    access.location.id = card
+    access.location.id = gpu
     flags = cu.CUmemAccess_flags
     access.flags = (
         flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         if writable
         else flags.CU_MEM_ACCESS_FLAGS_PROT_READ
     )
-    with _current(card), ExitStack() as undo:
+    with _current(gpu), ExitStack() as undo:
         handle = _call("cuMemImportFromShareableHandle", fd, _as_descriptor())
         undo.callback(_call, "cuMemRelease", handle)
         address = int(_call("cuMemAddressReserve", size, 0, 0, 0))
@@ -72,16 +72,16 @@ def map_descriptor(
         if not writable:
             _read_only[mapping] = range(address, address + size)
         weakref.finalize(
-            mapping, _retire, _Unused(os.getpid(), card, undo.pop_all(), keep)
+            mapping, _retire, _Unused(os.getpid(), gpu, undo.pop_all(), keep)
         ).atexit = False
-    return torch.as_tensor(mapping, device=torch.device("cuda", card))
+    return torch.as_tensor(mapping, device=torch.device("cuda", gpu))
 
 
 class _Unused(NamedTuple):
     """A mapping whose last view is dropped. `keep` lives until it is unmapped."""
 
     pid: int
-    card: int
+    gpu: int
     undo: ExitStack
     keep: object
 
@@ -104,16 +104,16 @@ def _unmap_unused() -> None:
             mapping = _unused.popleft()
         except IndexError:  # Another thread was first.
             return
-        with _current(mapping.card), mapping.undo:
+        with _current(mapping.gpu), mapping.undo:
             _call("cuCtxSynchronize")  # Queued kernels may still read it.
 
 
 @contextmanager
-def _current(card: int) -> Iterator[None]:
-    """Use the card's primary context, which is torch's, from any thread."""
-    with cuda_faults():
-        torch.cuda.mem_get_info(card)  # Has torch start that context, and keep it.
-    device = _call("cuDeviceGet", card)
+def _current(gpu: int) -> Iterator[None]:
+    """Use the GPU's primary context, which is torch's, from any thread."""
+    with map_cuda_errors():
+        torch.cuda.mem_get_info(gpu)  # Has torch start that context, and keep it.
+    device = _call("cuDeviceGet", gpu)
     with ExitStack() as undo:
         context = _call("cuDevicePrimaryCtxRetain", device)
         undo.callback(_call, "cuDevicePrimaryCtxRelease", device)
@@ -128,7 +128,7 @@ def _as_descriptor() -> Any:
 
 def _call(name: str, *arguments: object) -> Any:
     cu = _driver()
-    with cuda_faults():  # The bindings raise if the driver is missing or too old.
+    with map_cuda_errors():  # The bindings raise if the driver is missing or too old.
         status, *results = getattr(cu, name)(*arguments)
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise BudgetError(f"the GPU is out of memory in {name}; unload a model, or load to cpu")

@@ -1,14 +1,18 @@
-"""Making sure that the ranks load the same thing, before any takes bytes from another."""
+"""Making sure that the ranks load the same thing, and agreeing on who reads which bytes."""
 
 import hashlib
 import json
 from collections.abc import Sequence
 
+from streamer.config import Config
 from streamer.errors import IntegrityError, OptionError
-from streamer.formats.index import Index
-from streamer.loading.options import Options
-from streamer.planning.route import number_sources
+from streamer.formats.index import Index, TensorEntry
+from streamer.planning.partition import RangeRequest
+from streamer.planning.route import Route, number_sources, plan_route, range_requests
 from streamer.planning.selection import Target
+from streamer.runtime.collector import collector_paused
+from streamer.sources.base import Source
+from streamer.spec import LoadSpec
 
 from .ranks import Ranks
 
@@ -30,25 +34,46 @@ _SUBJECTS = {
 }
 
 
-def agree(ranks: Ranks, index: Index, targets: Sequence[Target], options: Options) -> None:
+def agree_on_route(
+    ranks: Ranks, index: Index, targets: Sequence[Target], spec: LoadSpec, config: Config
+) -> Route:
     """`index` is the whole model's, before any piece is cut. Every rank raises, or none."""
-    numbers = number_sources(index)
-    config = options.config
+    numbers = number_sources(index.entries, index.checks)
+    _require_agreement(ranks, index, targets, spec, config, numbers)
+    with collector_paused():
+        mine = range_requests(targets, numbers)
+    shared = ranks.all_gather(json.dumps(mine).encode())
+    parsed = {text: [RangeRequest(*row) for row in json.loads(text)] for text in set(shared)}
+    return plan_route(numbers, [parsed[text] for text in shared], ranks.rank, index.checks, config)
+
+
+def _require_agreement(
+    ranks: Ranks,
+    index: Index,
+    targets: Sequence[Target],
+    spec: LoadSpec,
+    config: Config,
+    numbers: dict[Source, int],
+) -> None:
+    def layout(entry: TensorEntry) -> object:
+        pieces = [(corner, layout(piece)) for corner, piece in entry.pieces]
+        return *entry[:3], numbers[entry.source], *entry[4:7], pieces
+
     facts = {
         "files": [
             (file.size, file.version or (file.name, _digest(bytes(file.head))))
             for file in index.files
         ],
-        "layout": [(*e[:3], numbers[e.source], *e[4:]) for e in index.entries],
+        "layout": list(map(layout, index.entries)),
         "tensors": sorted(target.entry.name for target in targets),
         "settings": (
-            (options.dtype, options.verify, config.chunk_bytes, config.staging_bytes),
+            (spec.dtype, spec.verify, config.chunk_bytes, config.staging_bytes),
             [(source.size, source.sequential) for source in numbers],
             [(numbers[c.source], c.start, c.stop, c.expected, c.always) for c in index.checks],
         ),
     }
     mine = {subject: _digest(fact) for subject, fact in facts.items()}
-    theirs = [json.loads(text) for text in ranks.share(json.dumps(mine).encode())]
+    theirs = [json.loads(text) for text in ranks.all_gather(json.dumps(mine).encode())]
     for subject, (kind, what, fix) in _SUBJECTS.items():
         if odd := [rank for rank, it in enumerate(theirs) if it[subject] != theirs[0][subject]]:
             raise kind(

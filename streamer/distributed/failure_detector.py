@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 _ALARM = "streamer/1/alarm"
 _PRESENT = "streamer/1/present/{}"
-# Of the time that is kept back from the timeout, in ticks:
-_BEATS = 10  # A call lasts this long,
-_LIMIT = 12  # is waited for this long,
-_TICKS = 15  # and the rest is for the load to unwind.
+# A part of the timeout is kept back for asking who is there, and is divided into ticks.
+_TICKS = 15
+_BEATS = 10  # The ticks for which each rank answers.
+_LIMIT = 12  # The ticks for which the result is awaited. The rest are for the load to unwind.
 _CLOSE_SECONDS = 4.0
 
 
@@ -24,7 +24,7 @@ class FailureDetector:
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         kept_back = min(3.0, timeout / 3)
         self.patience = timeout - kept_back
-        """How long a collective may take, if the call that follows is to end within `timeout`."""
+        """How long a collective may take, for the check after it to end within `timeout`."""
         self._tick = kept_back / _TICKS
         self._store = dist.distributed_c10d._get_process_group_store(group)
         self._rank, self._size = group.rank(), group.size()
@@ -53,15 +53,15 @@ class FailureDetector:
                 pass
             if self.alarmed or not self._woken.is_set():
                 self.alarmed = True
-                self._call()
+                self._check_ranks()
 
-    def _call(self) -> None:
+    def _check_ranks(self) -> None:
         self._store.add(_ALARM, 1)
         silent = {rank: self._count(rank) for rank in range(self._size)}
         for beat in range(_BEATS):
             self._store.add(_PRESENT.format(self._rank), 1)
             time.sleep(self._tick)
-            if beat >= _BEATS // 2:  # So that a call that runs late still has an answer.
+            if beat >= _BEATS // 2:  # So that a check that runs late still has an answer.
                 silent = {rank: n for rank, n in silent.items() if self._count(rank) == n}
                 self._absent = list(silent)
 

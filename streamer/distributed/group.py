@@ -28,7 +28,7 @@ class Group:
 
 
 def open_group(handle: object, destination: Device) -> Group:
-    """Call this on the caller's thread, whose current card an NCCL group uses."""
+    """Call this on the caller's thread, whose current GPU an NCCL group uses."""
     if not dist.is_available() or not isinstance(handle, dist.ProcessGroup):
         raise OptionError(
             "group must be a process group that this rank is in, such as "
@@ -52,9 +52,9 @@ class Collectives:
     def __init__(self, group: Group, timeout: float, given_up: Callable[[], bool]) -> None:
         self._handle = group.handle
         self._nccl = not group.device.is_host
-        card = group.device.index if isinstance(group.device, CudaDevice) else None
-        self._where = "cpu" if card is None else group.device.name
-        self._stream = None if card is None else gpu(card).collective_stream
+        index = group.device.index
+        self._where = "cpu" if index is None else group.device.name
+        self._stream = None if index is None else gpu(index).collective_stream
         self._timeout = timeout
         self._given_up = given_up
 
@@ -93,7 +93,7 @@ class Collectives:
             self._complete(lambda: [send_from(rank) for rank in sorted(buffers)])
 
     def abandon(self) -> None:
-        """End what was given up. NCCL's kernel would spin on, and unpinning memory waits for it."""
+        """Abort a collective that we gave up on. Its kernel would spin, and block unpinning."""
 
         def abort() -> None:
             with suppress(RuntimeError):  # Its watchdog was first.
@@ -105,14 +105,14 @@ class Collectives:
     def _complete(self, start: _Start) -> None:
         began = time.monotonic()
         # Polled, since NCCL's `wait` does not wait and gloo's cannot be interrupted.
-        for work in self._start_aside(start, began) if self._nccl else start():
+        for work in self._start_on_thread(start, began) if self._nccl else start():
             self._poll(work.is_completed, began)
             work.wait()
         if self._given_up():  # An abort ends NCCL's kernels early, with whatever they then hold.
             raise TimeoutError
 
-    def _start_aside(self, start: _Start, began: float) -> Sequence["dist.Work"]:
-        """NCCL connects within the call that first needs it, and waits there for every rank."""
+    def _start_on_thread(self, start: _Start, began: float) -> Sequence["dist.Work"]:
+        """Start on another thread, since NCCL's first call blocks until every rank connects."""
         works: Future[Sequence[dist.Work]] = Future()
 
         def run() -> None:

@@ -8,75 +8,104 @@ the others at the next vote, which leaves the group fit for further use.
 
 import json
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from typing import Self
+from weakref import WeakValueDictionary
 
-import torch
 import torch.distributed as dist
 
+from streamer.devices.memory import Memory
+from streamer.devices.tensors import as_tensor
 from streamer.errors import OptionError, SourceError, StreamerError, error_for
 from streamer.runtime.job import Job, Stopped
 
 from .failure_detector import FailureDetector
 from .group import Collectives, Group
 
-_BUSY = 0  # Above it: ready, with so many bytes to share. Below: failed, with so many to say.
+# A positive vote means ready, with that many bytes to send. A negative vote means failed, with an
+# error message of that many bytes.
+_BUSY = 0
 _HEARTBEAT = 0.1
 
-_in_use: dict[int, Job] = {}
+_in_use: "WeakValueDictionary[int, Ranks]" = WeakValueDictionary()
 
 
 class Ranks:
-    """Calls block. Another rank's failure aborts the job."""
+    """This rank's part in a collective load. Its calls block.
+
+    The body of `async with` succeeds on every rank, or raises on every rank. Another rank's
+    failure aborts the job.
+    """
 
     def __init__(self, job: Job, group: Group) -> None:
+        if _in_use.setdefault(id(group.handle), self) is not self:
+            raise OptionError(
+                "another load is using this process group; let it end, or give each a group of "
+                "its own"
+            )
+        self._handle = group.handle
         self.rank = group.handle.rank()
         self.device = group.device
         self._job = job
         self._world_ranks = dist.get_process_group_ranks(group.handle)
         self._turn = threading.Lock()
         self._over = threading.Event()
-        self._roll = roll = FailureDetector(group.handle, job.config.timeout)
-        job.add_cleanup(roll.close)  # In case the next line raises.
-        self._collectives = Collectives(group, roll.patience, lambda: roll.alarmed)
-        self._heart = threading.Thread(target=self._beat, name="streamer-ranks", daemon=True)
-        self._heart.start()
+        self._detector = detector = FailureDetector(group.handle, job.config.timeout)
+        job.add_cleanup(detector.close)  # In case the next line raises.
+        self._collectives = Collectives(group, detector.patience, lambda: detector.alarmed)
+        self._heartbeat = threading.Thread(target=self._beat, name="streamer-ranks", daemon=True)
+        self._heartbeat.start()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            if error is None:
+                await self._job.run(self.finish)
+        except BaseException as late:
+            error = late
+            raise
+        finally:
+            await self._job.run(self.leave, self._job.failure or error)
 
     def named(self, ranks: Sequence[int]) -> str:
-        """By their numbers in the world, which are those in the launcher's logs."""
+        """Name ranks by their global numbers, which are those in the launcher's logs."""
         shown = ", ".join(str(self._world_ranks[rank]) for rank in ranks[:8])
         more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
         return f"rank{'s' * (len(ranks) > 1)} {shown}{more}"
 
-    def share(self, data: bytes) -> list[bytes]:
+    def all_gather(self, data: bytes) -> list[bytes]:
         """Every rank's `data`, which is not empty."""
-        with self._speaking():
+        with self._voting():
             return list(self._collectives.gather_bytes(data, self._meet(len(data))).values())
 
-    def exchange(self, buffers: Mapping[int, torch.Tensor]) -> None:
+    def exchange(self, buffers: Mapping[int, Memory]) -> None:
         """Fill each buffer from the rank that is its key."""
-        with self._speaking():
+        with self._voting():
             self._meet(1)
-            self._collectives.broadcast(buffers)
+            self._collectives.broadcast({rank: as_tensor(it) for rank, it in buffers.items()})
 
     def finish(self) -> None:
-        """No rank succeeds unless all do: another may hold the checksum for our bytes."""
-        with self._speaking():
+        """Wait until every rank has succeeded, since another may hold the checksum of our bytes."""
+        with self._voting():
             self._meet(1)
             self._over.set()
 
     def leave(self, error: BaseException | None) -> None:
-        """Unless the load is over for all, tell the others why it is for this rank."""
+        """Tell the other ranks why this one is leaving, unless the load has ended for them all."""
         notice = json.dumps(_notice(error)).encode()
-        with suppress(Stopped), self._speaking():
+        with suppress(Stopped), self._voting():
             self._vote(-len(notice), notice)
-        self._heart.join()
-        self._roll.close()
+        self._heartbeat.join()
+        self._detector.close()
+        del _in_use[id(self._handle)]
 
     def _beat(self) -> None:
         with suppress(Stopped):
             while not self._over.wait(_HEARTBEAT):
-                with self._speaking():
+                with self._voting():
                     self._vote(_BUSY)
 
     def _meet(self, size: int) -> list[int]:
@@ -97,7 +126,7 @@ class Ranks:
         raise Stopped
 
     @contextmanager
-    def _speaking(self) -> Iterator[None]:
+    def _voting(self) -> Iterator[None]:
         with self._turn:
             if self._over.is_set():
                 raise Stopped
@@ -106,44 +135,22 @@ class Ranks:
             except (RuntimeError, TimeoutError) as cause:
                 self._over.set()
                 self._job.abort(self._lost(cause))
-                # Only after the roll call, by when no other rank believes what it receives.
+                # Abort only now that the alarm is raised, so that no rank trusts what it receives.
                 self._collectives.abandon()
                 raise Stopped from None
 
     def _lost(self, cause: Exception) -> SourceError:
-        absent = self._roll.absent()
+        absent = self._detector.absent()
         detail = f" ({str(cause).splitlines()[0][:200]})" if str(cause) and not absent else ""
         return SourceError(
             f"{self.named(absent) if absent else 'a rank'} died, or was silent for "
-            f"{self._roll.patience:.3g} s, in a collective load{detail}; see its log, or raise "
+            f"{self._detector.patience:.3g} s, in a collective load{detail}; see its log, or raise "
             "Config.timeout if it was only late, and make a new process group"
         )
 
 
-@asynccontextmanager
-async def joined(job: Job, group: Group | None) -> AsyncIterator[Ranks | None]:
-    """The body succeeds on every rank, or raises on every rank."""
-    if group is None:
-        yield None
-        return
-    if _in_use.setdefault(id(group.handle), job) is not job:
-        raise OptionError(
-            "another load is using this process group; let it end, or give each a group of its own"
-        )
-    try:
-        ranks = Ranks(job, group)
-        cause: BaseException | None = None
-        try:
-            yield ranks
-            await job.run(ranks.finish)
-        except BaseException as error:
-            cause = job.failure or error
-            raise
-        finally:
-            await job.run(ranks.leave, cause)
-            del cause
-    finally:
-        del _in_use[id(group.handle)]
+def joined(job: Job, group: Group | None) -> AbstractAsyncContextManager[Ranks | None]:
+    return nullcontext() if group is None else Ranks(job, group)
 
 
 def _notice(error: BaseException | None) -> tuple[str, str]:

@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
+from streamer.dtypes import DType
 from streamer.runtime.job import Job
 from streamer.sources.base import Reader, Source
 from streamer.units import KiB
@@ -31,7 +31,7 @@ def with_changes(job: Job, index: Index, changes: Mapping[str, Change]) -> Index
     if not changes:
         return index
     entries = list(index.entries)
-    groups: defaultdict[tuple[Source, torch.dtype, Change], list[int]] = defaultdict(list)
+    groups: defaultdict[tuple[Source, DType, Change], list[int]] = defaultdict(list)
     for number, entry in enumerate(entries):
         if entry.name in changes and entry.nbytes:
             groups[entry.source, entry.dtype, changes[entry.name]].append(number)
@@ -51,7 +51,7 @@ def with_changes(job: Job, index: Index, changes: Mapping[str, Change]) -> Index
     return replace(index, entries=entries, checks=checks)
 
 
-def _changed(dtype: torch.dtype, change: Change, nbytes: int, reader: Reader) -> list[bytearray]:
+def _changed(dtype: DType, change: Change, nbytes: int, reader: Reader) -> list[bytearray]:
     data = take(reader, nbytes)
     width = dtype.itemsize // 2 if dtype.is_complex else dtype.itemsize
     if change.swap:

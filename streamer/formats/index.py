@@ -4,16 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import torch
-
+from streamer.dtypes import DType
+from streamer.regions import View
 from streamer.sources.base import Source
-
-
-class View(NamedTuple):
-    """Where a tensor sits in its storage, counted in elements."""
-
-    offset: int
-    stride: tuple[int, ...]
 
 
 class TensorEntry(NamedTuple):
@@ -24,13 +17,23 @@ class TensorEntry(NamedTuple):
     """
 
     name: str
-    dtype: torch.dtype
+    dtype: DType
     shape: tuple[int, ...]
     source: Source
     offset: int
     nbytes: int
     view: View | None = None
     """`None` when the tensor is its whole storage, in row-major order."""
+    pieces: "tuple[Piece, ...]" = ()
+    """If set, it is gathered from these into `nbytes` of its own. See `pieces.assemble`."""
+
+
+class Piece(NamedTuple):
+    """A box within a tensor, stored as a tensor of its own. It may lie in any file."""
+
+    corner: tuple[int, ...]
+    """The index of its first element in the whole tensor."""
+    entry: TensorEntry
 
 
 class Hasher(Protocol):
@@ -62,5 +65,9 @@ class Index:
     checks: Sequence[Checksum] = ()
     """Filled only when the load verifies."""
     unchecked: Sequence[TensorEntry] = ()
-    """Likewise: the entries that no checksum covers."""
+    """The entries that no checksum covers. Filled only when the load verifies."""
     encrypted: bool = False
+
+    @property
+    def verified(self) -> bool:
+        return bool(self.checks) and not self.unchecked

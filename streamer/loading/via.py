@@ -1,72 +1,55 @@
 """`via=`: having a daemon hold the source, and loading from what it holds."""
 
-import warnings
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 
-from streamer.api.client import AsyncClient, LoadFields
 from streamer.config import Config
 from streamer.devices import cuda
 from streamer.errors import (
     BudgetError,
     ConflictError,
     OptionError,
-    StreamerWarning,
     UnknownModelError,
     UnreachableError,
 )
 from streamer.formats.index import Index
 from streamer.protocol.attach import Grant
+from streamer.protocol.client import DaemonClient, LoadFields
 from streamer.protocol.status import ModelStatus
 from streamer.resident.attach import index_grant
-from streamer.resolve.resolver import resolve
 from streamer.runtime.job import Job
-from streamer.runtime.meter import Meter
-from streamer.stats import Stats
 
 from .options import Options
+
+log = logging.getLogger(__name__)
 
 _ATTEMPTS = 3
 # These would spend the daemon's memory and disk, which are its operator's to give.
 _DAEMONS_OWN = ("readers", "chunk_bytes", "cache_dir", "gds")
 
 
-class _Relay(Meter):
-    """Shows the daemon's progress until this process's own has caught up with it."""
-
-    daemons: Stats | None = None
-
-    def hear(self, stats: Stats) -> None:
-        self.daemons = replace(stats, done=False)
-
-    def snapshot(self, *, done: bool = False) -> Stats:
-        own = super().snapshot(done=done)
-        return (
-            own if done or self.daemons is None or own.bytes > self.daemons.bytes else self.daemons
-        )
-
-
-async def resolve_via(job: Job, sources: Sequence[str], options: Options) -> Index:
-    """The resident model's index, or the source's own if the daemon cannot be reached."""
-    assert options.via is not None
+async def resolve_via(
+    job: Job, client: DaemonClient, sources: Sequence[str], options: Options
+) -> Index | None:
+    """The resident model's index, or `None` if the daemon cannot be reached."""
     fields = _fields(options)
-    own_meter = job.meter
     if options.progress:
-        job.meter = relay = _Relay()
-        fields["progress"] = relay.hear
+        fields["progress"] = partial(setattr, job.meter, "upstream")
     try:
-        grant = await _hold_and_attach(options.via, sources, options, fields)
+        grant = await _hold_and_attach(client, sources, options, fields)
     except UnreachableError as error:
-        warnings.warn(f"loading directly, since {error}", StreamerWarning, stacklevel=1)
-        job.meter = own_meter
-        return await resolve(job, sources, options)
+        job.warn(f"loading directly, since {error}")
+        job.meter.upstream = None
+        return None
+    log.debug("attached to the model %s, in the %s tier", grant.manifest.id, grant.manifest.tier)
     return await index_grant(job, grant)
 
 
 def _fields(options: Options) -> LoadFields:
     """What decides the weights and their fetching. The rest applies to what is attached."""
-    config, default = options.config, Config()
+    spec, config, default = options.spec, options.config, Config()
     for name in _DAEMONS_OWN:
         if getattr(config, name) != getattr(default, name):
             fix = "give the daemon --cache-dir" if name == "cache_dir" else "load without via="
@@ -76,23 +59,23 @@ def _fields(options: Options) -> LoadFields:
             )
     return {
         "device": "cpu",
-        "dtype": options.dtype,
-        "variant": options.variant,
-        "include": options.include,
-        "exclude": options.exclude,
-        "verify": options.verify,
-        "key": options.key,
+        "dtype": spec.dtype.name if spec.dtype else None,
+        "variant": spec.variant,
+        "include": spec.include,
+        "exclude": spec.exclude,
+        "verify": spec.verify,
+        "key": spec.key,
         "read_timeout": None if config.timeout == default.timeout else config.timeout,
         "retries": None if config.retries == default.retries else config.retries,
     }
 
 
 async def _hold_and_attach(
-    client: AsyncClient, sources: Sequence[str], options: Options, fields: LoadFields
+    client: DaemonClient, sources: Sequence[str], options: Options, fields: LoadFields
 ) -> Grant:
     async def attempt() -> Grant:
         status = await _hold(client, sources, options, fields)
-        # By id: a name could move to other weights between these two calls.
+        # Attach by id, since a name could move to other weights between these two calls.
         return await client._grant(status.id, status.id)
 
     for _ in range(_ATTEMPTS - 1):
@@ -103,9 +86,9 @@ async def _hold_and_attach(
 
 
 async def _hold(
-    client: AsyncClient, sources: Sequence[str], options: Options, fields: LoadFields
+    client: DaemonClient, sources: Sequence[str], options: Options, fields: LoadFields
 ) -> ModelStatus:
-    if not isinstance(options.device, cuda.CudaDevice):
+    if options.device.index is None:
         return await client.load(sources, **fields)
     ours = f"GPU-{cuda.gpu_uuid(options.device.index)}"
     if options.holds_on_gpu:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from streamer.errors import OptionError, quote
-from streamer.planning.pieces import narrow
+from streamer.formats.pieces import narrow
 from streamer.planning.selection import Target
 from streamer.spec import chunk
 

@@ -8,21 +8,20 @@ from operator import itemgetter
 import torch
 from torch import nn
 
-from streamer.devices import Device
+from streamer.devices import HOST, Device
 from streamer.devices.copies import Pair, copy_all
-from streamer.devices.cuda import settle
-from streamer.devices.host import host_bytes
-from streamer.dtypes import dtype_name
+from streamer.devices.cuda import synchronize
+from streamer.devices.tensors import Batch, is_plain
+from streamer.devices.writable import Writable
+from streamer.dtypes import from_torch
 from streamer.errors import FormatError, OptionError, quote
-from streamer.loading.delivery import Batch
 from streamer.loading.options import Options
 from streamer.planning.overlap import overlapping
 from streamer.planning.selection import Target
 from streamer.units import MiB
 
-from .holders import Contents, Holder, identity, is_plain
+from .holders import Contents, Holder, identity
 from .matching import arriving_dtype, converts
-from .writable import Writable
 
 
 @dataclass
@@ -96,11 +95,11 @@ class Filler:
         # A subclass may pack its values as it likes.
         if type(result) in (torch.Tensor, nn.Parameter) and (
             result.shape != held.shape
-            or (result.dtype == dtype and not converts(dtype, held.dtype))
+            or (result.dtype == dtype and not converts(from_torch(dtype), held.dtype))
         ):
             raise OptionError(
-                f"transform returned {dtype_name(result.dtype)} {list(result.shape)} for "
-                f"{quote(arrival.name)}; return the module's {dtype_name(held.dtype)} "
+                f"transform returned {from_torch(result.dtype).name} {list(result.shape)} for "
+                f"{quote(arrival.name)}; return the module's {from_torch(held.dtype).name} "
                 f"{list(held.shape)}, or a tensor subclass"
             )
         return result
@@ -116,7 +115,7 @@ class Filler:
             # Only now do they hold their values, which FSDP copies if it has to pad a shard.
             while replacements:
                 Holder.replace(*replacements.popitem())
-            settle(map(itemgetter(0), writes))
+            synchronize(map(itemgetter(0), writes))
         writes.clear()
         release()
 
@@ -131,7 +130,7 @@ class Filler:
                 holder.replace(holder.tensor.detach().to(device.name))
 
     def discard(self) -> None:
-        """Or a kept error would keep half a model."""
+        """Drop the tensors, so that a stored exception's traceback does not keep them alive."""
         self._adopted.clear()
         self._extra_state.clear()
         self._arrivals.clear()
@@ -146,7 +145,9 @@ class Filler:
                 f"the module's {quote(arrival.name)} is a {type(tensor).__name__} with layout "
                 f"{tensor.layout}, which plain values cannot fill; pass a transform that makes one"
             )
-        stays = str(tensor.device) == device.name and (dtype == tensor.dtype or transform)
+        stays = str(tensor.device) == device.name and (
+            dtype is from_torch(tensor.dtype) or transform
+        )
         memory = arrival.memory = writable.alias(tensor) if stays and not arrival.spare else None
         if memory is not None and memory.numel() and memory.is_contiguous():
             arrival.direct = entry.view is None and transform is None
@@ -213,5 +214,5 @@ def _same_kind(memory: torch.Tensor, tensor: torch.Tensor) -> bool:
 def _checksum(tensor: torch.Tensor) -> int:
     checksum = 0
     for piece in torch.split(tensor.reshape(-1), 4 * MiB):
-        checksum = zlib.crc32(host_bytes(piece.cpu().contiguous()), checksum)
+        checksum = zlib.crc32(HOST.bytes_of(piece.cpu().contiguous()).data, checksum)
     return checksum

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from streamer.devices.tensors import is_plain
 from streamer.errors import OptionError, quote
 
 from .dtensor import Distributed, tell_fsdp
@@ -102,15 +103,6 @@ def loose_meta_tensors(module: nn.Module) -> Iterator[str]:
             derived = f"{attribute}_v" in owner._parameters or hasattr(owner, f"{attribute}_orig")
             if isinstance(value, torch.Tensor) and value.is_meta and not derived:
                 yield _join(prefix, attribute)
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Its storage holds its values, which is not so of quantised, sparse or distributed ones."""
-    return (
-        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested)
-    )
 
 
 def identity(tensor: torch.Tensor) -> Hashable:

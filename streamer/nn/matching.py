@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from streamer.dtypes import CASTABLE, after_cast, dtype_name
+from streamer.devices.tensors import to_torch
+from streamer.dtypes import CASTABLE, DType, after_cast, from_torch
 from streamer.errors import FormatError, OptionError, quote, quote_all
 from streamer.loading.options import Options
 from streamer.planning.selection import Target
@@ -63,7 +64,7 @@ def compare(
                 misshapen.append(f"{name} is {list(entry.shape)}, not {list(tensor.shape)}")
             elif options.transform is None and not converts(entry.dtype, tensor.dtype):
                 mistyped.append(
-                    f"{name} is {dtype_name(entry.dtype)}, not {dtype_name(tensor.dtype)}"
+                    f"{name} is {entry.dtype.name}, not {from_torch(tensor.dtype).name}"
                 )
     unexpected = [target.entry.name for name, target in named.items() if name not in expected]
     faults = {"misshapen": misshapen, "of a type that cannot be cast": mistyped}
@@ -78,14 +79,14 @@ def compare(
     return Report(missing, unexpected)
 
 
-def converts(stored: torch.dtype, held: torch.dtype) -> bool:
+def converts(stored: DType, held: torch.dtype) -> bool:
     """Narrow floats and quantised integers mean nothing without their scales, so they never do."""
-    if stored in _INTEGERS and held in _INTEGERS:
-        return torch.promote_types(stored, held) == held
-    return stored == held or (stored in CASTABLE and held in CASTABLE)
+    if to_torch(stored) in _INTEGERS and held in _INTEGERS:
+        return torch.promote_types(to_torch(stored), held) == held
+    return stored is from_torch(held) or (stored in CASTABLE and from_torch(held) in CASTABLE)
 
 
-def arriving_dtype(target: Target, holder: Holder, options: Options) -> torch.dtype:
+def arriving_dtype(target: Target, holder: Holder, options: Options) -> DType:
     if converts(target.entry.dtype, holder.tensor.dtype):
-        return after_cast(holder.tensor.dtype, options.dtype)
+        return after_cast(from_torch(holder.tensor.dtype), options.spec.dtype)
     return target.dtype  # Converting it is the transform's job.

@@ -6,13 +6,15 @@ from typing import Unpack
 
 from torch import nn
 
-from streamer.arguments import SourceArgument, parse_source
 from streamer.errors import FormatError, OptionError, quote_all
 from streamer.formats.index import Index
 from streamer.loading import pipeline
-from streamer.loading.options import LoadArguments, Options, parse_options
-from streamer.planning.selection import Target, targets_for
+from streamer.loading.delivery import Consumer, chosen_by_options
+from streamer.loading.options import LoadOptions, Options, parse_options
+from streamer.planning.selection import Target
 from streamer.runtime.bridge import run_blocking
+from streamer.runtime.keywords import shows_keywords
+from streamer.urls import SourceArgument, parse_source
 
 from .filling import Filler
 from .holders import Holder, contents_of, loose_meta_tensors
@@ -20,6 +22,7 @@ from .matching import Rename, Report, compare, renamed
 from .placement import DeviceMap, place
 
 
+@shows_keywords(LoadOptions)
 def load_into(
     module: nn.Module,
     source: SourceArgument,
@@ -27,7 +30,7 @@ def load_into(
     strict: bool = True,
     rename: Rename | None = None,
     device_map: DeviceMap | None = None,
-    **options: Unpack[LoadArguments],
+    **options: Unpack[LoadOptions],
 ) -> Report:
     """Load a checkpoint into a module, without ever holding a second copy of it.
 
@@ -41,6 +44,11 @@ def load_into(
         rename: a dict or function from the checkpoint's names to the module's. `None` drops one.
         device_map: devices by the names of submodules or tensors. The longest match wins.
         options: as for `load`. `transform` is given the module's names.
+
+    Example:
+        >>> with torch.device("meta"):
+        ...     model = MyModel()
+        >>> streamer.load_into(model, "s3://models/mine/", device="cuda")
     """
     if not isinstance(module, nn.Module):
         raise OptionError(f"load_into takes a torch.nn.Module first, not {type(module).__name__}")
@@ -50,22 +58,22 @@ def load_into(
     with pipeline.preparing(asked):
         contents = contents_of(module)
         _require_no_unsaved_meta(module, contents.holders)
-        move = "device" in options
+        move = options.get("device") is not None
         devices = place(module, contents.holders, device_map, asked.device, move=move)
     filler = Filler(contents, devices, asked)
     report = Report([], [])
 
     def choose(index: Index, _: Options) -> list[Target]:
         nonlocal report
-        file, named = index.files[0].name, renamed(targets_for(index, asked), rename)
+        file, named = index.files[0].name, renamed(chosen_by_options(index, asked), rename)
         report = compare(file, named, contents, asked, strict=strict)
         _require_no_missing_meta(file, contents.holders, set(report.missing_keys))
         return filler.plan(file, named)
 
     adopting = all(parameter.is_meta for parameter in module.parameters())
     running = replace(asked, transform=filler.transform if asked.transform else None)
-    if contents.extra_state:
-        running = replace(running, dtype=None)  # A daemon would cast the extra state as well.
+    if contents.extra_state:  # A daemon would cast the extra state as well.
+        running = replace(running, spec=replace(asked.spec, dtype=None))
     if len(used := set(devices.values())) == 1 and (adopting or not move):
         # Where a daemon should hold it, or may have it already.
         running = replace(running, device=used.pop(), holds_on_gpu=adopting and asked.holds_on_gpu)
@@ -73,9 +81,7 @@ def load_into(
         running = replace(running, holds_on_gpu=False)
     try:
         # What arrives for a tensor that exists is a second copy until it has been put in.
-        run_blocking(
-            pipeline.run(sources, running, filler.deliver, streaming=not adopting, choose=choose)
-        )
+        run_blocking(pipeline.run(sources, running, Consumer(filler.deliver, choose, not adopting)))
         filler.finish()
     finally:
         filler.discard()

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from streamer.devices import Device, open_device
+from streamer.devices import Device, DeviceArgument, open_device
 from streamer.errors import OptionError, quote, quote_all
 
 from .holders import Holder
 
-DeviceArgument = str | int | torch.device | Device
 DeviceMap = Mapping[str, DeviceArgument]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from math import prod
 
 from streamer.formats.index import TensorEntry
+from streamer.regions import extent
 from streamer.sources.base import Source
 
 
@@ -28,7 +29,5 @@ def overlapping(entries: Iterable[TensorEntry]) -> set[str]:
 def _span(entry: TensorEntry) -> tuple[int, int]:
     if entry.view is None:
         return entry.offset, entry.offset + entry.nbytes
-    axes = zip(entry.shape, entry.view.stride, strict=True)
-    last = sum((size - 1) * stride for size, stride in axes)
     start = entry.offset + entry.view.offset * entry.dtype.itemsize
-    return start, start + (last + 1) * entry.dtype.itemsize
+    return start, start + extent(entry.shape, entry.view.stride) * entry.dtype.itemsize

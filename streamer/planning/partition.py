@@ -1,6 +1,6 @@
-"""Pure: dealing the bytes that the ranks want into parcels, each of which one rank reads.
+"""Pure: dividing the bytes that the ranks want into bundles, each of which one rank reads.
 
-Sources go by number here, so that every rank works out the same deal from the same wants.
+Sources go by number here, so that every rank works out the same division from the same requests.
 """
 
 from bisect import bisect_left
@@ -10,20 +10,20 @@ from typing import NamedTuple
 
 from streamer.units import align
 
-ALIGNMENT = 16  # The widest element. Parcels are cut, and tensors placed, at multiples of it.
+ALIGNMENT = 16  # The widest element. Bundles are cut, and tensors placed, at multiples of it.
 
 
-class Want(NamedTuple):
+class RangeRequest(NamedTuple):
     """Bytes that one rank needs."""
 
     source: int
     start: int
     stop: int
     itemsize: int
-    scattered: bool
+    strided: bool
 
 
-class Bond(NamedTuple):
+class AtomicRange(NamedTuple):
     """Bytes that one rank must read in order: a checksum's, or a source that cannot seek."""
 
     source: int
@@ -32,119 +32,134 @@ class Bond(NamedTuple):
     always: bool
 
 
-class Span(NamedTuple):
-    """Wants that overlap, merged."""
+class MergedRange(NamedTuple):
+    """Requests that overlap, merged."""
 
     source: int
     start: int
     stop: int
-    widest: Want
+    widest: RangeRequest
     only_for: int | None
     """The one rank that wants it, if that rank can read it straight into its tensors."""
 
 
-class Segment(NamedTuple):
+class BundleRange(NamedTuple):
     source: int
     start: int
     stop: int
     position: int
-    """In its parcel."""
+    """Where it starts in its bundle."""
+
+
+Bundle = Sequence[BundleRange]
+"""Ranges of files that one rank reads into one buffer, and sends as one message."""
 
 
 @dataclass
-class Hand:
+class RankAssignment:
     """What one rank reads."""
 
-    parcels: list[list[Segment]] = field(default_factory=list)
-    bonds: list[int] = field(default_factory=list)
+    bundles: list[list[BundleRange]] = field(default_factory=list)
+    atomic: list[int] = field(default_factory=list)
+    """The numbers of the atomic ranges that fall to it."""
     filled: int = 0
-    """Counted through all its parcels."""
+    """The bytes that are used, counted through all its bundles."""
 
     def take(self, source: int, start: int, stop: int, aligned: int, size: int) -> int:
-        """Take what fits one parcel, keeping the offset `aligned` so, and say where that ends."""
+        """Add as much as fits one bundle, and return where that stops. `aligned` stays aligned."""
         self.filled = align(self.filled, ALIGNMENT) + (start - aligned) % ALIGNMENT
         number, position = divmod(self.filled, size)
-        if number == len(self.parcels):
-            self.parcels.append([])
+        if number == len(self.bundles):
+            self.bundles.append([])
         stop = min(stop, start + size - position)
-        self.parcels[number].append(Segment(source, start, stop, position))
+        self.bundles[number].append(BundleRange(source, start, stop, position))
         self.filled += stop - start
         return stop
 
 
-def parcel_bytes(parcel: Sequence[Segment]) -> int:
-    return parcel[-1].position + parcel[-1].stop - parcel[-1].start
+def bundle_size(bundle: Bundle) -> int:
+    return bundle[-1].position + bundle[-1].stop - bundle[-1].start
 
 
-def merge(wants_by_rank: Sequence[Sequence[Want]]) -> list[Span]:
-    """Spans in file order, no two of which overlap."""
-    spans: list[Span] = []
-    for want, rank in sorted((w, rank) for rank, wants in enumerate(wants_by_rank) for w in wants):
-        only_for = None if want.scattered else rank
-        if spans and (last := spans[-1]).source == want.source and want.start < last.stop:
-            spans[-1] = Span(
+def merge(requests_by_rank: Sequence[Sequence[RangeRequest]]) -> list[MergedRange]:
+    """Ranges in file order, no two of which overlap."""
+    ranges: list[MergedRange] = []
+    for request, rank in sorted(
+        (w, rank) for rank, requests in enumerate(requests_by_rank) for w in requests
+    ):
+        only_for = None if request.strided else rank
+        if ranges and (last := ranges[-1]).source == request.source and request.start < last.stop:
+            ranges[-1] = MergedRange(
                 last.source,
                 last.start,
-                max(last.stop, want.stop),
-                want if want.itemsize > last.widest.itemsize else last.widest,
+                max(last.stop, request.stop),
+                request if request.itemsize > last.widest.itemsize else last.widest,
                 only_for if only_for == last.only_for else None,
             )
         else:
-            spans.append(Span(want.source, want.start, want.stop, want, only_for))
-    return spans
+            ranges.append(
+                MergedRange(request.source, request.start, request.stop, request, only_for)
+            )
+    return ranges
 
 
-def span_before(spans: Sequence[Span], source: int, offset: int) -> int:
-    """The number of the last span that starts before this place, or -1."""
-    return bisect_left(spans, (source, offset)) - 1
+def range_before(ranges: Sequence[MergedRange], source: int, offset: int) -> int:
+    """The number of the last range that starts before this place, or -1."""
+    return bisect_left(ranges, (source, offset)) - 1
 
 
-def covers(spans: Sequence[Span], source: int, offset: int) -> bool:
-    number = span_before(spans, source, offset + 1)
-    return number >= 0 and spans[number].source == source and offset < spans[number].stop
+def are_aligned(requests: Sequence[RangeRequest]) -> bool:
+    """Whether overlapping requests agree on where elements start, as in every real format."""
+    ranges = merge([requests])
+    widest = (ranges[range_before(ranges, it.source, it.stop)].widest for it in requests)
+    return not any((a.start - b.start) % a.itemsize for a, b in zip(requests, widest, strict=True))
 
 
-def deal(spans: Sequence[Span], bonds: Sequence[Bond], ranks: int, size: int) -> list[Hand]:
-    """Give each span's bytes to one rank, a parcel at a time to whichever has the fewest."""
-    hands = [Hand() for _ in range(ranks)]
-    hand = hands[0]
+def partition(
+    ranges: Sequence[MergedRange], atomic: Sequence[AtomicRange], ranks: int, size: int
+) -> list[RankAssignment]:
+    """Give each range's bytes to one rank, a bundle at a time to whichever has the fewest."""
+    assignments = [RankAssignment() for _ in range(ranks)]
+    assignment = assignments[0]
 
-    def full(hand: Hand) -> int:
-        return align(hand.filled, ALIGNMENT) // size
+    def full(assignment: RankAssignment) -> int:
+        return align(assignment.filled, ALIGNMENT) // size
 
-    for turn, (tied, bound) in enumerate(_lots(spans, bonds)):
-        if not tied:
-            hands[turn % ranks].bonds += bound
+    for turn, (linked, numbers) in enumerate(_groups(ranges, atomic)):
+        if not linked:
+            assignments[turn % ranks].atomic += numbers
             continue
-        hand.bonds += bound
-        before = full(hand)
-        for source, start, stop, widest, _ in tied:
+        assignment.atomic += numbers
+        before = full(assignment)
+        for source, start, stop, widest, _ in linked:
             while start < stop:
-                start = hand.take(source, start, stop, widest.start, size)
-                if not bound and full(hand) > before:
-                    hand = min(hands, key=full)
-                    before = full(hand)
-        if full(hand) > before:
-            hand = min(hands, key=full)
-    return hands
+                start = assignment.take(source, start, stop, widest.start, size)
+                if not numbers and full(assignment) > before:
+                    assignment = min(assignments, key=full)
+                    before = full(assignment)
+        if full(assignment) > before:
+            assignment = min(assignments, key=full)
+    return assignments
 
 
-def _lots(
-    spans: Sequence[Span], bonds: Sequence[Bond]
-) -> Iterator[tuple[list[Span], Collection[int]]]:
-    """Each free span alone, and spans together with the numbers of the bonds that join them."""
+def _groups(
+    ranges: Sequence[MergedRange], atomic: Sequence[AtomicRange]
+) -> Iterator[tuple[list[MergedRange], Collection[int]]]:
+    """Each free range alone, and linked ones together with the atomic ranges that link them."""
     marks = sorted(
-        [(*span[:3], False, n) for n, span in enumerate(spans)]
-        + [(*bond[:3], True, n) for n, bond in enumerate(bonds) if bond.start < bond.stop]
+        [(*merged[:3], False, n) for n, merged in enumerate(ranges)]
+        + [(*each[:3], True, n) for n, each in enumerate(atomic) if each.start < each.stop]
     )
-    lots: list[tuple[list[Span], list[int]]] = []
+    groups: list[tuple[list[MergedRange], list[int]]] = []
     reach = (-1, 0)
-    for source, start, stop, is_bond, number in marks:
+    for source, start, stop, is_atomic, number in marks:
         if (source, start) >= reach:
-            lots.append(([], []))
+            groups.append(([], []))
         reach = max(reach, (source, stop))
-        if is_bond:
-            lots[-1][1].append(number)
+        if is_atomic:
+            groups[-1][1].append(number)
         else:
-            lots[-1][0].append(spans[number])
-    return (lot for lot in lots if lot[0] or any(bonds[number].always for number in lot[1]))
+            groups[-1][0].append(ranges[number])
+    return (
+        group for group in groups if group[0] or any(atomic[number].always for number in group[1])
+    )

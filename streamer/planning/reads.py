@@ -1,18 +1,17 @@
 """Pure: turning blocks into large reads, each with its destinations.
 
-A read is one request. It streams through steps, each of which fits one pool buffer. A step's
-parts lie end to end in the file.
+A read is one request. It streams through chunks, each of which fits one pool buffer. A chunk's
+ops lie end to end in the file.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-import torch
-
 from streamer.devices import Device
+from streamer.dtypes import Cast
 from streamer.formats.index import Checksum
 from streamer.sources.base import Source
 from streamer.units import KiB, align
@@ -20,20 +19,22 @@ from streamer.units import KiB, align
 from .blocks import Block
 
 NOWHERE = -1
-PART_ALIGNMENT = 16  # In a pool buffer, so that a part can be viewed as any dtype.
+OP_ALIGNMENT = 16  # In a pool buffer, so that the bytes of an op can be viewed as any dtype.
 _LONGEST_GAP = 4 * KiB  # Framing between two tensors is read rather than spend a request.
-# For a GPU, each step also costs a copy and an event, which take longer than reading this much.
+# For a GPU, each chunk also costs a copy and an event, which take longer than reading this much.
 _LONGEST_GAP_FOR_GPU = 256 * KiB
 _OFFSET = attrgetter("offset")
 
 
-class Part(NamedTuple):
+class CopyOp(NamedTuple):
+    """Bytes of a file that go to one place in one block, or `NOWHERE`."""
+
     offset: int
     nbytes: int
     block: int = NOWHERE
     start: int = 0
     """Where it goes in that block."""
-    cast: tuple[torch.dtype, torch.dtype] | None = None
+    cast: Cast | None = None
 
     @property
     def size(self) -> int:
@@ -43,8 +44,8 @@ class Part(NamedTuple):
         return self.nbytes // self.cast[0].itemsize * self.cast[1].itemsize
 
 
-class Share(NamedTuple):
-    """The bytes of a checksum that one step hashes."""
+class ChecksumRange(NamedTuple):
+    """The bytes of a checksum that one chunk hashes."""
 
     check: Checksum
     start: int
@@ -52,65 +53,69 @@ class Share(NamedTuple):
 
 
 @dataclass(slots=True)
-class Step:
+class Chunk:
+    """A range of a file that fits one pool buffer."""
+
     offset: int
     nbytes: int
-    parts: list[Part]
+    ops: list[CopyOp]
     places: list[int]
-    """Where each part goes in a pool buffer."""
-    blocks: list[int]
+    """Where each op goes in a pool buffer."""
+    filled: dict[int, int]
+    """How many of its bytes go to each block, by the block's number."""
     device: Device | None = None
     staged: bool = False
     """It passes through a pool buffer, rather than going straight to its blocks."""
-    shares: Sequence[Share] = ()
-    wanted_bytes: int = 0
-    """Those that go to a block."""
+    checksums: Sequence[ChecksumRange] = ()
 
 
 @dataclass(slots=True)
-class Read:
+class RangeRead:
+    """One request to a source."""
+
     source: Source
     offset: int
     nbytes: int
-    steps: list[Step]
+    chunks: list[Chunk]
 
 
-def needs_staging(blocks: Sequence[Block]) -> bool:
-    return any(
-        not block.device.is_host or any(slot.dtype != slot.entry.dtype for slot in block.slots)
-        for block in blocks
-    )
+def stays_on_gpu(source: Source, chunk: Chunk) -> bool:
+    """Whether a chunk is copied straight from a source's GPU memory, and so takes no buffer."""
+    return source.gpu is not None and chunk.device is not None and not chunk.device.is_host
 
 
 def plan_reads(
-    blocks: Sequence[Block], checks: Sequence[Checksum], read_bytes: int, step_bytes: int
-) -> list[Read]:
-    """Reads in block order. `step_bytes` is a multiple of `PART_ALIGNMENT`."""
-    parts = _parts_by_source(blocks)
+    blocks: Mapping[int, Block], checks: Sequence[Checksum], read_bytes: int, chunk_bytes: int
+) -> list[RangeRead]:
+    """Reads for these blocks, which are given by their numbers, in their order.
+
+    `chunk_bytes` is a multiple of `OP_ALIGNMENT`.
+    """
+    ops = _ops_by_source(blocks)
     checks_of: defaultdict[Source, list[Checksum]] = defaultdict(list)
     for check in sorted(checks, key=lambda check: check.start):
         checks_of[check.source].append(check)
     gap = _LONGEST_GAP
-    if not all(block.device.is_host for block in blocks):
-        gap = max(gap, min(_LONGEST_GAP_FOR_GPU, step_bytes // 4))
-    reads: list[Read] = []
-    for source in dict.fromkeys([*parts, *checks_of]):
-        due = _checks_due(checks_of[source], parts[source])
+    if not all(block.device.is_host for block in blocks.values()):
+        gap = max(gap, min(_LONGEST_GAP_FOR_GPU, chunk_bytes // 4))
+    reads: list[RangeRead] = []
+    for source in dict.fromkeys([*ops, *checks_of]):
+        due = _checks_due(checks_of[source], ops[source])
         longest_gap = source.size if source.sequential else gap
-        steps = _steps(_with_gaps(parts[source], due, longest_gap), blocks, step_bytes)
+        chunks = _chunks(_with_gaps(ops[source], due, longest_gap), blocks, chunk_bytes)
         if due:
-            _share_out(due, steps)
-        # A checksum takes its steps in order, so a long read would hold up its successors.
-        longest_read = step_bytes if due else read_bytes
-        reads += _reads(source, steps, source.size if source.sequential else longest_read)
+            _assign_checksums(due, chunks)
+        # A checksum takes its chunks in order, so a long read would hold up its successors.
+        longest_read = chunk_bytes if due else read_bytes
+        reads += _reads(source, chunks, source.size if source.sequential else longest_read)
     return reads
 
 
-def _parts_by_source(blocks: Sequence[Block]) -> defaultdict[Source, list[Part]]:
-    """One part for each run of storages that lie end to end in both the file and the block."""
-    parts: defaultdict[Source, list[Part]] = defaultdict(list)
-    for number, block in enumerate(blocks):
-        run: list[Part] = []
+def _ops_by_source(blocks: Mapping[int, Block]) -> defaultdict[Source, list[CopyOp]]:
+    """One op for each run of storages that lie end to end in both the file and the block."""
+    ops: defaultdict[Source, list[CopyOp]] = defaultdict(list)
+    for number, block in blocks.items():
+        run: list[CopyOp] = []
         offset = nbytes = first = end = 0
         cast = source = None
         for entry, dtype, start, size in block.slots:
@@ -124,108 +129,108 @@ def _parts_by_source(blocks: Sequence[Block]) -> defaultdict[Source, list[Part]]
                 and wanted == cast
             ):
                 if nbytes:
-                    run.append(Part(offset, nbytes, number, first, cast))
+                    run.append(CopyOp(offset, nbytes, number, first, cast))
                 source, offset, nbytes, first, cast = entry.source, entry.offset, 0, start, wanted
-                run = parts[source]
+                run = ops[source]
             nbytes += entry.nbytes
             end = start + size
         if nbytes:
-            run.append(Part(offset, nbytes, number, first, cast))
-    return parts
+            run.append(CopyOp(offset, nbytes, number, first, cast))
+    return ops
 
 
-def _checks_due(checks: list[Checksum], parts: list[Part]) -> list[Checksum]:
+def _checks_due(checks: list[Checksum], ops: list[CopyOp]) -> list[Checksum]:
     """Those that cover a wanted byte. Both lists are sorted."""
     due = []
-    ahead = iter(parts)
-    part = next(ahead, None)
+    ahead = iter(ops)
+    op = next(ahead, None)
     for check in checks:
-        while part is not None and part.offset + part.nbytes <= check.start:
-            part = next(ahead, None)
-        touched = part is not None and part.offset < check.stop
+        while op is not None and op.offset + op.nbytes <= check.start:
+            op = next(ahead, None)
+        touched = op is not None and op.offset < check.stop
         if check.start < check.stop and (touched or check.always):
             due.append(check)
     return due
 
 
-def _with_gaps(parts: list[Part], checks: list[Checksum], longest_gap: int) -> Iterator[Part]:
+def _with_gaps(ops: list[CopyOp], checks: list[Checksum], longest_gap: int) -> Iterator[CopyOp]:
     """Add the bytes that are read only to be hashed, or to keep a read going."""
     position = None
-    spans = sorted([*parts, *(Part(c.start, c.stop - c.start) for c in checks)], key=_OFFSET)
+    spans = sorted([*ops, *(CopyOp(c.start, c.stop - c.start) for c in checks)], key=_OFFSET)
     hashed_to = 0
-    for part in spans:
+    for op in spans:
         if position is not None:
-            stop = min(hashed_to, part.offset)
-            if part.offset - max(stop, position) <= longest_gap:
-                stop = part.offset
+            stop = min(hashed_to, op.offset)
+            if op.offset - max(stop, position) <= longest_gap:
+                stop = op.offset
             if stop > position:
-                yield Part(position, stop - position)
-        position = max(position or 0, part.offset)
-        if part.block == NOWHERE:
-            hashed_to = max(hashed_to, part.offset + part.nbytes)
+                yield CopyOp(position, stop - position)
+        position = max(position or 0, op.offset)
+        if op.block == NOWHERE:
+            hashed_to = max(hashed_to, op.offset + op.nbytes)
         else:
-            yield part
-            position = max(position, part.offset + part.nbytes)
+            yield op
+            position = max(position, op.offset + op.nbytes)
     if position is not None and hashed_to > position:
-        yield Part(position, hashed_to - position)
+        yield CopyOp(position, hashed_to - position)
 
 
-def _steps(parts: Iterator[Part], blocks: Sequence[Block], step_bytes: int) -> list[Step]:
-    steps: list[Step] = []
-    step = Step(NOWHERE, 0, [], [], [])
-    used = step_bytes
-    for offset, left, block, start, cast in parts:
+def _chunks(ops: Iterator[CopyOp], blocks: Mapping[int, Block], chunk_bytes: int) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    chunk = Chunk(NOWHERE, 0, [], [], {})
+    used = chunk_bytes
+    for offset, left, block, start, cast in ops:
         device = None if block == NOWHERE else blocks[block].device
-        if offset != step.offset + step.nbytes or (
-            device is not None and step.device not in (None, device)
+        if offset != chunk.offset + chunk.nbytes or (
+            device is not None and chunk.device not in (None, device)
         ):
-            used = step_bytes
+            used = chunk_bytes
         while left:
-            if used == step_bytes:
-                steps.append(step := Step(offset, 0, [], [], []))
+            if used == chunk_bytes:
+                chunks.append(chunk := Chunk(offset, 0, [], [], {}))
                 used = 0
-            nbytes = min(left, step_bytes - used)
-            step.parts.append(part := Part(offset, nbytes, block, start, cast))
-            step.places.append(used)
-            step.nbytes += nbytes
-            used += align(nbytes, PART_ALIGNMENT)
-            offset, left, start = offset + nbytes, left - nbytes, start + part.size
+            nbytes = min(left, chunk_bytes - used)
+            chunk.ops.append(op := CopyOp(offset, nbytes, block, start, cast))
+            chunk.places.append(used)
+            chunk.nbytes += nbytes
+            used += align(nbytes, OP_ALIGNMENT)
+            offset, left, start = offset + nbytes, left - nbytes, start + op.size
             if device is not None:
-                step.device = device
-                step.wanted_bytes += nbytes
-                step.staged |= cast is not None or not device.is_host
-                if not step.blocks or step.blocks[-1] != block:
-                    step.blocks.append(block)
-    return steps
+                chunk.device = device
+                chunk.staged |= cast is not None or not device.is_host
+                chunk.filled[block] = chunk.filled.get(block, 0) + nbytes
+    return chunks
 
 
-def _share_out(checks: list[Checksum], steps: list[Step]) -> None:
-    """Give each byte of each check to exactly one step, even where steps overlap."""
+def _assign_checksums(checks: list[Checksum], chunks: list[Chunk]) -> None:
+    """Give each byte of each check to exactly one chunk, even where chunks overlap."""
     ahead = checks[::-1]
     running: list[Checksum] = []
     hashed_to = 0
-    for step in steps:
-        stop = step.offset + step.nbytes
+    for chunk in chunks:
+        stop = chunk.offset + chunk.nbytes
         if stop <= hashed_to:
             continue
         while ahead and ahead[-1].start < stop:
             running.append(ahead.pop())
-        step.shares = [Share(c, max(c.start, hashed_to), min(c.stop, stop)) for c in running]
+        chunk.checksums = [
+            ChecksumRange(c, max(c.start, hashed_to), min(c.stop, stop)) for c in running
+        ]
         running = [check for check in running if check.stop > stop]
         hashed_to = stop
 
 
-def _reads(source: Source, steps: list[Step], read_bytes: int) -> list[Read]:
-    reads: list[Read] = []
-    for step in steps:
+def _reads(source: Source, chunks: list[Chunk], read_bytes: int) -> list[RangeRead]:
+    reads: list[RangeRead] = []
+    for chunk in chunks:
         last = reads[-1] if reads else None
         if (
             last is not None
-            and last.offset + last.nbytes == step.offset
-            and last.nbytes + step.nbytes <= read_bytes
+            and last.offset + last.nbytes == chunk.offset
+            and last.nbytes + chunk.nbytes <= read_bytes
         ):
-            last.steps.append(step)
-            last.nbytes += step.nbytes
+            last.chunks.append(chunk)
+            last.nbytes += chunk.nbytes
         else:
-            reads.append(Read(source, step.offset, step.nbytes, [step]))
+            reads.append(RangeRead(source, chunk.offset, chunk.nbytes, [chunk]))
     return reads

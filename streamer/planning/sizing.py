@@ -1,16 +1,15 @@
 """Pure: how many readers and buffers a load gets, and how large its requests are."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from streamer.config import Config
 from streamer.formats.index import Checksum
 from streamer.sources.base import Source
-from streamer.sources.local import FileSource
 from streamer.units import PAGE, KiB, MiB, power_of_two_above, power_of_two_below
 
 from .blocks import Block
-from .reads import Step, needs_staging
+from .reads import RangeRead, stays_on_gpu
 
 _LOCAL_READERS = 16  # Cold disks and NFS need a deep queue.
 _REMOTE_READERS = 32
@@ -24,7 +23,7 @@ class Sizing:
     readers: int
     most_readers: int
     read_bytes: int
-    step_bytes: int
+    chunk_bytes: int
     read_ahead: int
     buffers: int = 0
     """Zero if nothing is staged."""
@@ -32,7 +31,7 @@ class Sizing:
 
 
 def size_for(
-    blocks: Sequence[Block], checks: Sequence[Checksum], config: Config, cores: int
+    blocks: Collection[Block], checks: Sequence[Checksum], config: Config, cores: int
 ) -> Sizing:
     sources = {block.slots[0].entry.source for block in blocks} | {c.source for c in checks}
     remote = any(source.remote for source in sources)
@@ -41,16 +40,16 @@ def size_for(
     )
     most = config.readers or (_MOST_REMOTE_READERS if remote else readers)
     # A small model is spread over all the readers too.
-    share = sum(block.nbytes for block in blocks) // readers
-    read_bytes = _whole_pages(min(config.chunk_bytes, max(share, 2 * MiB)))
+    per_reader = sum(block.nbytes for block in blocks) // readers
+    read_bytes = _whole_pages(min(config.chunk_bytes, max(per_reader, 2 * MiB)))
     unstaged = Sizing(
         readers=readers,
         most_readers=most,
         read_bytes=read_bytes,
-        step_bytes=_whole_pages(min(read_bytes, config.staging_bytes // 4)),
+        chunk_bytes=_whole_pages(min(read_bytes, config.staging_bytes // 4)),
         read_ahead=most_read_ahead(config),
     )
-    if not needs_staging(blocks):
+    if not any(map(_needs_staging, blocks)):
         return unstaged
     # On the host, the pool and the read-ahead come out of the same memory and the same budget.
     on_host = all(block.device.is_host for block in blocks)
@@ -61,7 +60,7 @@ def size_for(
     # Powers of two, so that pinned memory can be cut anew for the next load with none left over.
     buffer_bytes = _whole_pages(wanted if on_host else power_of_two_below(wanted))
     # A direct read rounds both its ends to a page.
-    direct = any(isinstance(source, FileSource) and source.direct for source in sources)
+    direct = any(source.cached is False for source in sources)
     # Use no more readers than buffers, or readers that wait for their checksum's turn could hold
     # them all and deadlock.
     buffers = pool_bytes // buffer_bytes
@@ -69,20 +68,26 @@ def size_for(
         unstaged,
         readers=min(readers, buffers),
         most_readers=min(most, buffers),
-        step_bytes=_whole_pages(buffer_bytes - (2 * PAGE if direct else 0)),
+        chunk_bytes=_whole_pages(buffer_bytes - (2 * PAGE if direct else 0)),
         buffers=buffers,
         buffer_bytes=buffer_bytes,
     )
 
 
-def fitted(sizing: Sizing, steps: Sequence[Step]) -> Sizing:
-    """With no more or larger buffers than these steps need, so that a small load pins little."""
-    if not steps:
+def fitted(sizing: Sizing, reads: Sequence[RangeRead]) -> Sizing:
+    """With no more or larger buffers than these reads need, so that a small load pins little."""
+    chunks = [
+        chunk
+        for read in reads
+        for chunk in read.chunks
+        if chunk.staged and not stays_on_gpu(read.source, chunk)
+    ]
+    if not chunks:
         return replace(sizing, buffers=0)
-    longest = max([step.places[-1] + step.parts[-1].nbytes for step in steps]) + 2 * PAGE
+    longest = max([chunk.places[-1] + chunk.ops[-1].nbytes for chunk in chunks]) + 2 * PAGE
     return replace(
         sizing,
-        buffers=min(sizing.buffers, len(steps)),
+        buffers=min(sizing.buffers, len(chunks)),
         buffer_bytes=min(sizing.buffer_bytes, power_of_two_above(longest)),
     )
 
@@ -91,8 +96,13 @@ def most_read_ahead(config: Config) -> int:
     return config.staging_bytes // 2
 
 
-def _local_readers(blocks: Sequence[Block], sources: set[Source], cores: int) -> int:
-    if not all(isinstance(source, FileSource) and source.cached for source in sources):
+def _needs_staging(block: Block) -> bool:
+    casts = (slot.dtype is not slot.entry.dtype for slot in block.slots)
+    return not block.device.is_host or any(casts)
+
+
+def _local_readers(blocks: Collection[Block], sources: set[Source], cores: int) -> int:
+    if not all(source.cached for source in sources):
         return _LOCAL_READERS
     # Copying from the page cache waits for nothing, so a deep queue only gets in the way.
     # Making a tiny tensor takes longer than copying it, so the thread that does so needs a core.

@@ -3,45 +3,49 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass, replace
 
-import torch
-
-from streamer.formats.index import Checksum, Index
-from streamer.loading.delivery import placed
-from streamer.loading.options import Options
-from streamer.planning.blocks import Block, lay_out
+from streamer.config import Config
+from streamer.devices import Device
+from streamer.devices.memory import Memory
+from streamer.errors import SourceError
+from streamer.formats.index import Index
+from streamer.planning.blocks import Block, raw_block
+from streamer.planning.plan import Plan, make_plan
 from streamer.planning.selection import targets_for
 from streamer.runtime.collector import collector_paused
-from streamer.runtime.job import Job
-from streamer.transfer.executor import transfer, watch_cards
-from streamer.transfer.fetch import Prefault
+from streamer.runtime.job import Job, Stopped
+from streamer.sources.base import Source
+from streamer.spec import LoadSpec
+from streamer.transfer.allocation import watch_gpus
+from streamer.transfer.destination import Destination, Release
+from streamer.transfer.executor import execute
 from streamer.units import MiB, align
 
-from .segments import GpuSegment, Segment
+from .segments import Segment
 from .table import encode_table
 
 _ALIGNMENT = 256
-_COPY_BYTES = 64 * MiB
+_REPLICA_READERS = 8
+_REPLICA_CHUNK_BYTES = 8 * MiB
 
-HeadStart = Callable[[torch.Tensor, Prefault], Awaitable[Sequence[int] | None]]
-"""Fills what it can of a segment from elsewhere, and gives the blocks left. `None` is all."""
+OpenReplica = Callable[[Job], AbstractAsyncContextManager[Source | None]]
+"""Opens another daemon's segment of the same model and layout, if any daemon has one."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A model's blocks, end to end in one segment."""
+    """A plan whose blocks lie end to end in one segment."""
 
-    blocks: Sequence[Block]
-    starts: Sequence[int]
+    plan: Plan
     size: int
     tensor_bytes: int
     tensors: int
 
 
-def model_id(index: Index, options: Options, device: str) -> str:
+def model_id(index: Index, spec: LoadSpec, device: str) -> str:
     """The same only for the same versions of the same files, loaded the same way."""
     # A file without a version can never be told from its successor, so it matches nothing.
     # Its first bytes count too: nginx's ETag misses a change of equal size within one second.
@@ -49,88 +53,107 @@ def model_id(index: Index, options: Options, device: str) -> str:
         (file.name, file.version or secrets.token_hex(), hashlib.sha256(file.head).hexdigest())
         for file in index.files
     ]
-    include = None if options.include is None else sorted(set(options.include))
-    how = (device, str(options.dtype), include, sorted(set(options.exclude)), options.verify)
+    include = None if spec.include is None else sorted(set(spec.include))
+    how = (device, str(spec.dtype), include, sorted(set(spec.exclude)), spec.verify)
     digest = hashlib.sha256(json.dumps([files, how]).encode()).digest()
-    if options.key is not None:
-        # Ids are public, so a slow hash: one must not help to guess a passphrase.
-        key = options.key.encode(errors="replace") if isinstance(options.key, str) else options.key
+    if spec.key is not None:
+        # Use a slow hash, since ids are public and must not help to guess a passphrase.
+        key = spec.key.encode(errors="replace") if isinstance(spec.key, str) else spec.key
         digest = hashlib.scrypt(key, salt=digest, n=1 << 14, r=8, p=1)
     return digest[:12].hex()
 
 
-def layout_for(index: Index, options: Options) -> Layout:
+def layout_for(index: Index, spec: LoadSpec, device: Device, config: Config) -> Layout:
     with collector_paused():
-        blocks = lay_out(targets_for(index, options), gpu_slabs=True)
-        *starts, size = accumulate((align(b.nbytes, _ALIGNMENT) for b in blocks), initial=0)
+        plan = make_plan(targets_for(index, spec, device), index.checks, config, gpu_slabs=True)
+        size = 0
+        for block in plan.blocks:
+            block.start, size = size, size + align(block.nbytes, _ALIGNMENT)
         return Layout(
-            blocks,
-            starts,
+            plan,
             size,
-            tensor_bytes=sum(n for b in blocks for _, n in {slot[2:] for slot in b.slots}),
-            tensors=sum(len(block.slots) for block in blocks),
+            tensor_bytes=sum(n for b in plan.blocks for _, n in {slot[2:] for slot in b.slots}),
+            tensors=sum(len(block.slots) for block in plan.blocks),
         )
 
 
 def table_of(layout: Layout) -> bytes:
     with collector_paused():
-        pairs = zip(layout.blocks, layout.starts, strict=True)
-        return encode_table(row for pair in pairs for row in placed(*pair))
+        return encode_table(row for block in layout.plan.blocks for row in block.placed())
 
 
 async def fill_resident(
-    job: Job,
-    layout: Layout,
-    checks: Sequence[Checksum],
-    make_segment: Callable[[], Segment],
-    head_start: HeadStart | None = None,
+    job: Job, layout: Layout, make_segment: Callable[[], Segment], replica: OpenReplica | None
 ) -> bytes:
     """Fill and seal a segment, and return its table. The caller made room, and closes it."""
-    mapping: list[torch.Tensor] = []
-    due: Sequence[int] = range(len(layout.blocks))
-
-    def open_segment() -> Segment:
-        watch_cards(job, layout.blocks)
-        segment = make_segment()
-        mapping.append(segment.writable())
-        return segment
-
-    def supply(number: int, block: Block) -> torch.Tensor:
-        start = layout.starts[due[number]]
-        return mapping[0][start : start + block.nbytes]
-
-    def finish() -> bytes:
-        table = table_of(layout)
-        segment.seal(table)
-        return table
-
+    await job.run(watch_gpus, job, layout.plan.blocks)
+    segment = await job.run(make_segment)
+    destination = await job.run(_SegmentDestination, segment)
     try:
-        segment = await job.run(open_segment)
-        if head_start and (left := await head_start(mapping[0], segment.prefault)) is not None:
-            due, checks = left, checks if left else ()
-        await transfer(
-            job,
-            [layout.blocks[number] for number in due],
-            lambda *_: None,
-            checks=checks,
-            supply=supply,
-            prefault=segment.prefault,
-        )
+        plan = await _copy_replica(job, layout, destination, replica) if replica else layout.plan
+        await execute(job, plan, destination)
         job.meter.hold_host_figure()
     finally:
-        await job.run(mapping.clear)
-    return await job.run(finish)
+        await job.run(destination.mapping.clear)
+    table = await job.run(table_of, layout)
+    await job.run(segment.seal, table)
+    return table
 
 
-def copy_to_host(job: Job, old: Segment, table: bytes, make_segment: Callable[[], Segment]) -> None:
-    """Blocks. Fill and seal a host segment with a card's, byte for byte, so the table holds."""
-    assert isinstance(old, GpuSegment)
-    new = make_segment()
-    source, destination = old.readable(), new.writable()
-    for start in range(0, new.size, _COPY_BYTES):
-        job.raise_if_cancelled()
-        stop = min(start + _COPY_BYTES, new.size)
-        new.prefault(destination.data_ptr() + start, stop - start)
-        destination[start:stop].copy_(source[start:stop])
-    del destination
-    new.seal(table)
+class _SegmentDestination(Destination):
+    has_memory = True
+
+    def __init__(self, segment: Segment) -> None:
+        self.mapping = [segment.writable()]
+        """Clearing it unmaps the segment, as sealing needs."""
+        self.prefault = segment.prefault
+
+    def memory_for(self, block: Block) -> Memory:
+        return self.mapping[0][block.start : block.start + block.nbytes]
+
+
+class _ReplicaDestination(Destination):
+    """Takes blocks of raw bytes, and counts the model's blocks that they stand for."""
+
+    has_memory, counted = True, False
+
+    def __init__(self, job: Job, segment: _SegmentDestination, blocks: Sequence[Block]) -> None:
+        self._meter, self._segment, self.prefault = job.meter, segment, segment.prefault
+        self.left = {block.start: block for block in blocks if block.nbytes}
+
+    def memory_for(self, block: Block) -> Memory:
+        return self._segment.memory_for(block)
+
+    def receive(self, block: Block, memory: list[Memory], release: Release) -> None:
+        done = self.left.pop(block.start)
+        self._meter.completed.add(done.stored_bytes)
+        self._meter.tensors.add(len(done.slots))
+
+    def count_left(self, sign: int) -> None:
+        self._meter.total_bytes += sign * sum(block.stored_bytes for block in self.left.values())
+        self._meter.total_tensors += sign * sum(len(block.slots) for block in self.left.values())
+
+
+async def _copy_replica(
+    job: Job, layout: Layout, segment: _SegmentDestination, open_replica: OpenReplica
+) -> Plan:
+    """Copy from a replica for as long as it lasts, and return a plan for the rest."""
+    config = replace(job.config, readers=_REPLICA_READERS, chunk_bytes=_REPLICA_CHUNK_BYTES)
+    copying, plan = job.child(config), layout.plan
+    async with open_replica(copying) as source:
+        if source is None:
+            return plan
+        destination = _ReplicaDestination(job, segment, plan.blocks)
+        blocks = [
+            replace(raw_block(block.device, [(source, start, block.nbytes, 0)]), start=start)
+            for start, block in destination.left.items()
+        ]
+        destination.count_left(1)
+        with suppress(Stopped):
+            await execute(copying, Plan(config, blocks), destination)
+        destination.count_left(-1)  # The plan for the rest counts them again.
+    job.raise_if_cancelled()
+    if copying.failure is not None and not isinstance(copying.failure, SourceError):
+        raise copying.failure
+    left = [block for block in plan.blocks if not block.nbytes or block.start in destination.left]
+    return replace(plan, blocks=left) if destination.left else Plan(plan.config, left)

@@ -3,17 +3,15 @@
 import errno
 import fcntl
 import os
-import socket
-import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-import torch
-
-from streamer.devices import Device, cuda, memory, vmm
-from streamer.devices.memory import HUGE_PAGE
-from streamer.errors import BudgetError, DeviceError
+from streamer.devices import Device, memory
+from streamer.devices.memory import HUGE_PAGE, Bytes, Memory
+from streamer.errors import BudgetError
+from streamer.runtime.job import Job
 from streamer.units import align, format_size
 
 _SEALS = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
@@ -24,9 +22,13 @@ class Segment(ABC):
 
     fd: int
     size: int
+    gpu: int | None = None
 
     @abstractmethod
-    def writable(self) -> torch.Tensor: ...
+    def writable(self) -> Memory: ...
+
+    @abstractmethod
+    def readable(self) -> Memory: ...
 
     def prefault(self, address: int, nbytes: int) -> None:  # noqa: B027 (optional)
         """Ready a part of the writable mapping, just before it is filled."""
@@ -38,8 +40,8 @@ class Segment(ABC):
         """How much of its memory it has taken so far."""
         return self.size
 
-    def lend(self) -> int:
-        """A descriptor to send to one client. The caller closes it."""
+    def descriptor_for_client(self) -> int:
+        """A new descriptor to send to one client. The caller closes it."""
         return os.dup(self.fd)
 
     def is_lent(self) -> bool:
@@ -60,11 +62,14 @@ class HostSegment(Segment):
         self._base = 0
         self._tried = bytearray(nbytes // HUGE_PAGE)
 
-    def writable(self) -> torch.Tensor:
+    def writable(self) -> Bytes:
         os.ftruncate(self.fd, self.size)
         mapping = memory.map_shared(self.fd, self.size)
         self._base = memory.address_of(mapping)
-        return torch.from_numpy(mapping)
+        return mapping
+
+    def readable(self) -> Bytes:
+        return memory.map_private(self.fd, self.size)
 
     def prefault(self, address: int, nbytes: int) -> None:
         # Readers race here harmlessly: making a page huge keeps its bytes.
@@ -119,7 +124,7 @@ class FileSegment(HostSegment):
 
     def prefault(self, address: int, nbytes: int) -> None:
         super().prefault(address, nbytes)
-        # On a full file system, a write through the mapping would be SIGBUS.
+        # Reserve the space, since a write through the mapping to a full file system is SIGBUS.
         start = address - self._base
         for page in range(start // HUGE_PAGE, align(start + nbytes, HUGE_PAGE) // HUGE_PAGE):
             if not self._backed[page]:
@@ -132,7 +137,7 @@ class FileSegment(HostSegment):
             raise _full(self.path, self.size)
         self.stamp = self._stamp()
 
-    def lend(self) -> int:
+    def descriptor_for_client(self) -> int:
         fd = self._open_again()
         fcntl.flock(fd, fcntl.LOCK_SH)
         return fd
@@ -150,7 +155,7 @@ class FileSegment(HostSegment):
         super().close()
 
     def _open_again(self) -> int:
-        # Not by its path, where another file may be by now.
+        # Open it by its descriptor, since its path may name another file by now.
         return os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
 
     def _reserve(self, offset: int, nbytes: int) -> None:
@@ -174,49 +179,18 @@ def _full(path: Path, nbytes: int) -> BudgetError:
     )
 
 
-class GpuSegment(Segment):
-    def __init__(self, card: int, nbytes: int) -> None:
-        self.card = card
-        self.fd, self.size = vmm.create(card, nbytes)
-        self._readable: torch.Tensor | None = None
-        self._mapping = threading.Lock()
-
-    def writable(self) -> torch.Tensor:
-        return vmm.map_descriptor(self.card, self.fd, self.size, writable=True)
-
-    def readable(self) -> torch.Tensor:
-        """One mapping, kept until the segment is closed, serves every reader."""
-        with self._mapping:
-            if self._readable is None:
-                self._readable = vmm.map_descriptor(self.card, self.fd, self.size, writable=False)
-            return self._readable
-
-    def close(self) -> None:
-        self._readable = None
-        super().close()
-
-
 def new_segment(device: Device, nbytes: int) -> Segment:
-    if isinstance(device, cuda.CudaDevice):
-        return GpuSegment(device.index, nbytes)
-    return MemfdSegment(nbytes)
+    if device.index is None:
+        return MemfdSegment(nbytes)
+    from .gpu import GpuSegment
+
+    return GpuSegment(device.index, nbytes)
 
 
-def prove_gpu_sharing(card: int) -> None:
-    """Write a small segment, pass it over a socket and read it back, or raise `DeviceError`."""
-    pattern = torch.arange(4096, device="cpu").remainder(251).to(torch.uint8)
-    segment = GpuSegment(card, len(pattern))
-    try:
-        segment.writable()[: len(pattern)].copy_(pattern)
-        left, right = socket.socketpair()
-        with left, right:
-            socket.send_fds(left, [b"."], [segment.fd])
-            _, (fd,), _, _ = socket.recv_fds(right, 1, 1)
-    finally:
-        segment.close()
-    try:
-        seen = vmm.map_descriptor(card, fd, segment.size, writable=False)[: len(pattern)].cpu()
-    finally:
-        os.close(fd)
-    if not torch.equal(seen, pattern):
-        raise DeviceError(f"memory shared on cuda:{card} read back wrong; load to cpu")
+def copy_to_host(job: Job, old: Segment, table: bytes, make_segment: Callable[[], Segment]) -> None:
+    """Fill and seal a host segment with the bytes of one on a GPU. It blocks."""
+    from .gpu import GpuSegment
+
+    assert isinstance(old, GpuSegment)
+    old.copy_to(job, new := make_segment())
+    new.seal(table)

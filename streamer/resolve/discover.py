@@ -1,14 +1,18 @@
 """Finding out whether a location is a file or a folder, and which of a folder's files to read."""
 
+import fnmatch
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError, quote
+from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError, quote, quote_all
 from streamer.formats import is_web_page
-from streamer.sources import layouts
+from streamer.runtime.job import Job
+from streamer.sources import layouts, locate
 from streamer.sources.base import Location, Source
 from streamer.units import MiB
+from streamer.urls import redact
 
 _FILE_SUFFIXES = (*layouts.WEIGHT_SUFFIXES, ".json")
 _CONFIG = "config.json"
@@ -41,6 +45,28 @@ def discover(location: Location, variant: str | None, warn: Warn) -> list[File]:
     if doubtful and (files := _in_folder(location, variant, warn)):
         return files
     return [File(location, source)]
+
+
+def matching_files(job: Job, sources: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """What the first pattern that matches anything finds in a folder."""
+    folder = sources[0]
+    for pattern in patterns:
+        subfolder, _, glob = pattern.rpartition("/")
+        inside = _join(folder, subfolder) if subfolder else folder
+        if not glob:
+            return [inside]
+        with suppress(NotFoundError):
+            children = locate(job, inside).children()
+            if found := sorted(fnmatch.filter([glob] if children is None else children, glob)):
+                return [_join(inside, name) for name in found]
+    raise NotFoundError(
+        f"{redact(folder)} has no file like {quote_all(list(patterns))}; check the path"
+    )
+
+
+def _join(folder: str, path: str) -> str:
+    base, mark, query = folder.partition("?") if folder.startswith("http") else (folder, "", "")
+    return f"{base.rstrip('/')}/{path}{mark}{query}"
 
 
 def read_shard_index(source: Source) -> dict[str, str]:

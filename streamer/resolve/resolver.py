@@ -1,6 +1,7 @@
 """From what the caller named to one validated index of the whole model."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,11 +10,11 @@ from streamer.errors import FormatError, IntegrityError, NotFoundError, quote_al
 from streamer.formats import index_file
 from streamer.formats.index import Checksum, Index, TensorEntry
 from streamer.formats.reading import Reading
-from streamer.loading.options import Options
 from streamer.runtime.job import Job
 from streamer.sources import layouts
 from streamer.sources.base import PROBE_BYTES, Location, Source
 from streamer.sources.cache import Locator
+from streamer.spec import LoadSpec
 from streamer.urls import redact
 
 from .discover import discover, read_shard_index
@@ -21,16 +22,18 @@ from .rereading import header_checks
 
 _CONCURRENCY = 32
 
+log = logging.getLogger(__name__)
+
 
 async def resolve(
-    job: Job, sources: Sequence[str], options: Options, *, headers_only: bool = False
+    job: Job, sources: Sequence[str], spec: LoadSpec, *, headers_only: bool = False
 ) -> Index:
     """Open every file and read every header, and warn of any protection asked for in vain.
 
     `headers_only` promises that no tensor will be read, so an encrypted file needs no key.
     """
-    index = await index_sources(job, sources, options, headers_only=headers_only)
-    if options.verify and not index.checks:
+    index = await index_sources(job, sources, spec, headers_only=headers_only)
+    if spec.verify and not index.checks:
         job.warn(f"{index.files[0].name} carries no checksums, so there was nothing to verify")
     elif index.unchecked:
         files = list(dict.fromkeys(entry.source.name for entry in index.unchecked))
@@ -39,19 +42,19 @@ async def resolve(
             f"not verified: {quote_all([entry.name for entry in index.unchecked], 3)} "
             f"in {quote_all(files, 3)}"
         )
-    if options.key is not None and not index.encrypted:
+    if spec.key is not None and not index.encrypted:
         job.warn(f"a key was given, but {index.files[0].name} has weights that are not encrypted")
     return index
 
 
 async def index_sources(
-    job: Job, sources: Sequence[str], options: Options, *, headers_only: bool = False
+    job: Job, sources: Sequence[str], spec: LoadSpec, *, headers_only: bool = False
 ) -> Index:
-    reading = Reading(job, options.verify, options.key, headers_only)
-    locator = Locator(job, sources, options.variant)
+    reading = Reading(job, spec.verify, spec.key, headers_only)
+    locator = Locator(job, sources, spec.variant)
     await _require_room_for_heads(job, redact(sources[0]), len(sources))
     found = await job.map(
-        lambda source: discover(locator.locate(source), options.variant, job.warn),
+        lambda source: discover(locator.locate(source), spec.variant, job.warn),
         sources,
         _CONCURRENCY,
     )
@@ -63,7 +66,11 @@ async def index_sources(
         if _is_shard_index(source):
             parts.append(await _index_sharded(reading, source, file.location.parent()))
     await locator.remember()
-    return parts[0] if len(parts) == 1 else await job.run(_merge, parts)
+    index = parts[0] if len(parts) == 1 else await job.run(_merge, parts)
+    for it in index.files:
+        log.debug("resolved %r: %d bytes, pinned to the version %s", it.name, it.size, it.version)
+    log.debug("indexed %d tensors as %s", len(index.entries), index.format)
+    return index
 
 
 async def _require_room_for_heads(job: Job, name: str, files: int) -> None:

@@ -8,6 +8,7 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -25,6 +26,7 @@ class Background(Generic[T]):
         self._pid = os.getpid()
         self._loop = uvloop.new_event_loop()
         self._task = self._loop.create_task(coroutine)
+        self._outcome: Future[T] = Future()
         self._ended = threading.Event()
         self._thread = threading.Thread(
             target=self._drive, args=(on_end,), name="streamer-loop", daemon=True
@@ -37,7 +39,7 @@ class Background(Generic[T]):
             self._ended.wait()
         finally:
             self.cancel()
-        return self._task.result()
+        return self._outcome.result()
 
     def cancel(self) -> None:
         if self._pid != os.getpid() or self._thread is threading.current_thread():
@@ -51,8 +53,11 @@ class Background(Generic[T]):
     def _drive(self, on_end: Callable[[], object]) -> None:
         _running.add(self)
         try:
-            with suppress(BaseException):  # `result` raises it.
-                self._loop.run_until_complete(self._task)
+            try:
+                self._outcome.set_result(self._loop.run_until_complete(self._task))
+            except BaseException as error:
+                # The task gives its traceback only to the first that asks, so keep the error.
+                self._outcome.set_exception(error)
             self._loop.run_until_complete(self._loop.shutdown_asyncgens())
             self._loop.run_until_complete(self._loop.shutdown_default_executor())
         finally:

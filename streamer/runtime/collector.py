@@ -1,10 +1,14 @@
-"""Pausing the garbage collector while records are made by the ten thousand."""
+"""Making small objects by the ten thousand, as a checkpoint of many tensors needs."""
 
 import gc
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import repeat
+from typing import Any, TypeVar
+
+Row = TypeVar("Row", bound=tuple[Any, ...])
 
 _MANY = 10_000
 
@@ -13,9 +17,17 @@ _pauses = 0
 _was_enabled = False
 
 
+def named_tuples(kind: type[Row], *columns: Iterable[object]) -> list[Row]:
+    """One for each row of the shortest column. Give every field, even those with defaults.
+
+    A named tuple's own constructor is a Python function, and takes three times as long.
+    """
+    return list(map(tuple.__new__, repeat(kind), zip(*columns, strict=False)))
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """None of the records is garbage, yet scanning them doubles the time of a many-tensor load.
+    """Pause the garbage collector, whose scans would double the time of a many-tensor load.
 
     The switch is global, so keep this to stretches that do no I/O and run no caller's code.
     """

@@ -8,12 +8,12 @@ import sys
 import threading
 import warnings
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from traceback import walk_tb
 from typing import Any, TypeVar, TypeVarTuple
 
 from streamer.config import Config
-from streamer.errors import DeadlineError, StreamerWarning
+from streamer.errors import DeadlineError, StreamerError, StreamerWarning
 
 from .guard import Guard
 from .meter import Meter
@@ -35,8 +35,6 @@ class Job:
 
     def __init__(self, config: Config, guard: Guard | None = None) -> None:
         self.config = config
-        self.pinned_limit = config.staging_bytes
-        """What a GPU's pool may keep, even while a stage runs on a smaller budget."""
         self.longest_sleep = math.inf
         self.guard = guard or Guard()
         self.meter = Meter()
@@ -79,7 +77,8 @@ class Job:
             except BaseException as error:
                 _release_frames(error)
                 if not isinstance(error, Exception | Stopped):
-                    # From a caller's callback. asyncio would take it for a signal meant for itself.
+                    # A callback raised SystemExit or the like. Pass it on as the job's failure,
+                    # since asyncio would take it as a reason to stop its loop.
                     self.abort(error)
                 errors.append(error if isinstance(error, Exception) else Stopped())
             return announce
@@ -117,7 +116,7 @@ class Job:
             except Exception as error:
                 self.abort(error)
 
-        # One that is cancelled before its first step would warn that it was never awaited.
+        # Close the coroutine, or a task cancelled before it starts warns that it was never awaited.
         group.create_task(guarded()).add_done_callback(lambda _: coroutine.close())
 
     async def map(
@@ -151,6 +150,10 @@ class Job:
     def failure(self) -> BaseException | None:
         """What `abort` was given."""
         return self._failure
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopped.is_set()
 
     def stop(self) -> None:
         with self._wakers_lock:
@@ -192,6 +195,34 @@ class Job:
             instance: T = self._shared[key]
             return instance
 
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Keep the body to the deadline, and raise the job's first failure if it has one."""
+        callers = sys.exception()
+        deadline = asyncio.timeout(self.config.deadline)
+        try:
+            try:
+                async with deadline:
+                    yield
+            except Stopped:
+                pass
+            except TimeoutError:
+                if not deadline.expired():
+                    raise
+                raise DeadlineError(
+                    f"the deadline of {self.config.deadline:g} s passed with "
+                    f"{self.meter.completed.value} of {self.meter.total_bytes} bytes loaded; "
+                    "check the store, or raise Config.deadline"
+                ) from None
+            else:
+                if self._failure is None:
+                    return
+            raise self._failure or asyncio.CancelledError
+        except BaseException as error:
+            _release_frames(error, until=callers)
+            self._failure = None
+            raise
+
     def close(self) -> None:
         self.stop()
         self._workers.close()
@@ -202,43 +233,26 @@ class Job:
 @asynccontextmanager
 async def open_job(config: Config, guard: Guard | None = None) -> AsyncIterator[Job]:
     """A job that keeps its deadline and leaves nothing behind, however the body ends."""
-    job = Job(config, guard)
-    callers = sys.exception()
-    deadline = asyncio.timeout(config.deadline)
-    try:
-        try:
-            async with deadline:
-                yield job
-        except Stopped:
-            pass
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise DeadlineError(
-                f"the deadline of {config.deadline:g} s passed with {job.meter.completed.value} of "
-                f"{job.meter.total_bytes} bytes loaded; check the store, or raise Config.deadline"
-            ) from None
-        else:
-            if job.failure is None:
-                return
-        raise job.failure or asyncio.CancelledError
-    except BaseException as error:
-        _release_frames(error, until=callers)
-        raise
-    finally:
-        job._failure = None
-        job.close()
+    with closing(Job(config, guard)) as job:
+        async with job.running():
+            yield job
 
 
 def _release_frames(error: BaseException | None, until: BaseException | None = None) -> None:
-    """Drop the locals in a traceback, or whoever keeps the error would keep half a model."""
+    """Clear the locals of our frames, so that a stored exception does not keep half a model alive.
+
+    The caller's frames keep theirs for debugging. Under an error that we raised, the frames of the
+    libraries that we called are cleared too.
+    """
     seen = {id(until)}
+    library_frames = isinstance(error, StreamerError | Stopped)
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         for frame, _ in walk_tb(error.__traceback__):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
             # Clearing a suspended coroutine ends it, and it may be one of the caller's.
-            ours = frame.f_globals.get("__name__", "").startswith("streamer")
-            if ours or not frame.f_code.co_flags & _SUSPENDABLE:
+            clearable = library_frames and not frame.f_code.co_flags & _SUSPENDABLE
+            if clearable or package in ("streamer", "streamer_app"):
                 with suppress(RuntimeError):  # It is still running.
                     frame.clear()
         error = error.__cause__ or error.__context__

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from streamer.devices.capacity import resident_memory
 from streamer.stats import MemoryUse, Stats
@@ -91,6 +92,8 @@ class Meter:
         self._host = HostGauge()
         self._held: MemoryUse | None = None
         self.gpu: Gauge | None = None
+        self.upstream: Stats | None = None
+        """The progress of the daemon that loads for us. It is shown until ours has passed it."""
         self.path = "direct"
         self.total_bytes = 0
         self.total_tensors = 0
@@ -104,10 +107,12 @@ class Meter:
         self.waiting = BusyTimer()
 
     def hold_host_figure(self) -> None:
-        """Call before unmapping memory that stays allocated, which leaves the resident set."""
+        """Fix the host figure now. Shared memory leaves the resident set once it is unmapped."""
         self._held = self._host.sample()
 
     def snapshot(self, *, done: bool = False) -> Stats:
+        if self.upstream and not done and self.completed.value <= self.upstream.bytes:
+            return replace(self.upstream, done=False)
         return Stats(
             done=done,
             path=self.path,

@@ -1,9 +1,11 @@
 """Reporting a running load to the caller's `progress`."""
 
 import asyncio
+import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+from streamer.errors import OptionError, require_type
 from streamer.stats import Stats
 
 from .job import Job
@@ -13,9 +15,16 @@ Progress = bool | Callable[[Stats], object] | None
 _INTERVAL = 0.05
 
 
+def parse_progress(progress: Progress) -> Progress:
+    require_type(progress, (bool, Callable), "progress must be True or a function")
+    if inspect.iscoroutinefunction(progress):
+        raise OptionError("progress must be a plain function, since it is not awaited")
+    return progress
+
+
 @asynccontextmanager
-async def reporting(job: Job, progress: Progress) -> AsyncIterator[None]:
-    """Report at intervals while the body runs, and once more if it succeeds."""
+async def reporting(job: Job, progress: Progress, done: bool = True) -> AsyncIterator[None]:
+    """Report at intervals while the body runs, and once more, as `done`, if it succeeds."""
     if not progress:
         yield
         return
@@ -35,7 +44,7 @@ async def reporting(job: Job, progress: Progress) -> AsyncIterator[None]:
             yield
         finally:
             ticker.cancel()
-        report(job.meter.snapshot(done=True))
+        report(job.meter.snapshot(done=done))
 
 
 @contextmanager

@@ -48,7 +48,7 @@ class Workers:
     def _work(self) -> None:
         while task := self._tasks.get():
             announce = task()
-            # Idle first: the announcement is what makes the scheduler submit the next task.
+            # Count as idle before announcing, or the next task would start a needless thread.
             self._idle.release()
             announce()
             del task, announce

@@ -2,34 +2,84 @@
 
 import threading
 from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import groupby, islice, pairwise
 from operator import attrgetter
 
-import torch
-
+from streamer.devices import HOST
 from streamer.devices.base import Device, Shaped
-from streamer.devices.copies import bytes_reached
-from streamer.planning.blocks import Block
-from streamer.planning.reads import Part
+from streamer.devices.memory import Memory
+from streamer.dtypes import UINT8
+from streamer.errors import BudgetError
+from streamer.planning.blocks import SLAB_BYTES, Block
+from streamer.planning.plan import Plan
+from streamer.planning.reads import CopyOp
+from streamer.planning.sizing import most_read_ahead
 from streamer.runtime.job import Job
-from streamer.units import MiB
+from streamer.runtime.meter import Gauge
+from streamer.units import MiB, format_size
 
-from .tracker import Ledger
+from .destination import Destination
+from .tracker import BlockTracker
 
-Memory = list[torch.Tensor]
-"""A block's allocations: its very tensors if it `is_plain`, and otherwise flat bytes."""
-Supply = Callable[[int, Block], torch.Tensor]
-"""Given a block that is one allocation, and its number, gives memory that is ready for it."""
-
-# The most that shares a `cudaMalloc`, and the most tensors that the first copy waits for.
+# The most that checksums a `cudaMalloc`, and the most tensors that the first copy waits for.
 _BATCH_BYTES = 512 * MiB
 _BATCH_TENSORS = 1024
 
 
-def allocate_blocks(blocks: Sequence[Block], kept: bool = False) -> list[Memory]:
-    """Memory for each. `kept` says that the caller is likely to keep all their tensors."""
+def staging_device(blocks: Sequence[Block]) -> Device:
+    """Whose pool a transfer uses. One serves all of its GPUs, so that it keeps to its budget."""
+    staged = (block.device for block in blocks if block.mapping is None)
+    return next((device for device in staged if not device.is_host), HOST)
+
+
+def watch_gpus(job: Job, blocks: Sequence[Block]) -> None:
+    """Start following the memory of the blocks' GPUs. Call it before any block is allocated."""
+    gpus = {block.device.name: block.device for block in blocks if not block.device.is_host}
+    if gpus and job.meter.gpu is None:
+        job.meter.gpu = Gauge(lambda: sum(gpu.used() for gpu in gpus.values()))
+
+
+def require_room(job: Job, plan: Plan, destination: Destination) -> None:
+    """Refuse up front what would otherwise end in the OOM killer."""
+    blocks = [block for block in plan.blocks if block.mapping is None]
+    if not blocks:
+        return
+    watch_gpus(job, blocks)
+    sizes = _sizes_by_device(() if destination.has_memory else blocks)
+    for device in sorted({HOST, *sizes}, key=attrgetter("is_host")):
+        each, available = sizes.get(device, []), device.available()
+        needed = sum(each)
+        if destination.bounded and each:
+            needed = min(needed, most_read_ahead(plan.config) + SLAB_BYTES + max(each))
+        if device is HOST and needed <= available:  # Planning a hopeless load would take long.
+            needed += _staging_bytes(plan)
+        if needed > available:
+            name = blocks[0].slots[0].entry.source.name if sizes else "staging"
+            raise BudgetError(
+                f"{name} needs {format_size(needed)} ({needed} bytes) on {device.name}, which has "
+                f"{format_size(available)} available; free memory, or load less with include, "
+                "exclude or a narrower dtype"
+            )
+
+
+def _staging_bytes(plan: Plan) -> int:
+    """The host memory that a transfer adds besides its blocks."""
+    sizing, pool = plan.reads[0], staging_device(plan.blocks).pool
+    unpinned = sizing.buffers * sizing.buffer_bytes - (pool.nbytes if pool else 0)
+    return max(unpinned, plan.route.scratch_bytes(plan.config) if plan.route else 0)
+
+
+def _sizes_by_device(blocks: Iterable[Block]) -> dict[Device, list[int]]:
+    sizes: defaultdict[Device, list[int]] = defaultdict(list)
+    for block in blocks:
+        sizes[block.device].append(block.fresh_bytes)
+    return sizes
+
+
+def _allocate(blocks: Sequence[Block], kept: bool) -> list[list[Memory]]:
+    """Each block's allocations: its very tensors if it `is_plain`, and otherwise flat bytes."""
     memories = []
     for device, run in groupby(blocks, attrgetter("device")):
         neighbours = list(run)
@@ -42,106 +92,117 @@ def allocate_blocks(blocks: Sequence[Block], kept: bool = False) -> list[Memory]
                 continue
             given = map(block.into.get, block.starts or [0])
             memory = [next(fresh) if tensor is None else tensor for tensor in given]
-            memories.append(memory if block.is_plain else list(map(bytes_reached, memory)))
+            memories.append(memory if block.is_plain else list(map(device.bytes_of, memory)))
     return memories
-
-
-def _pieces(block: Block, memory: Memory, start: int, nbytes: int) -> list[torch.Tensor]:
-    """A range of a block, as the allocations that it covers and parts of those at its ends."""
-    assert block.starts is not None
-    starts, stop = block.starts, start + nbytes
-    first, last = bisect_right(starts, start) - 1, bisect_left(starts, stop) - 1
-    found = memory[first : last + 1]
-    if starts[last] + found[-1].nbytes > stop:
-        found[-1] = bytes_reached(found[-1])[: stop - starts[last]]
-    if skipped := start - starts[first]:
-        found[0] = bytes_reached(found[0])[skipped:]
-    return found
 
 
 def _fresh(block: Block) -> list[Shaped]:
     """What must be allocated for a block."""
     into = block.into
     if len(block.starts or ()) <= 1:
-        return [] if into else [((block.nbytes,), torch.uint8)]
+        return [] if into else [((block.nbytes,), UINT8)]
     if block.is_plain:
         return [(entry.shape, dtype) for entry, dtype, start, _ in block.slots if start not in into]
     bounds = pairwise([*(block.starts or ()), block.nbytes])
-    return [((stop - start,), torch.uint8) for start, stop in bounds if start not in into]
+    return [((stop - start,), UINT8) for start, stop in bounds if start not in into]
+
+
+def _covered(block: Block, memory: list[Memory], start: int, nbytes: int) -> list[Memory]:
+    """A range of a block, as the allocations that it covers and parts of those at its ends."""
+    assert block.starts is not None
+    starts, stop = block.starts, start + nbytes
+    first, last = bisect_right(starts, start) - 1, bisect_left(starts, stop) - 1
+    found = memory[first : last + 1]
+    if starts[last] + found[-1].nbytes > stop:
+        found[-1] = block.device.bytes_of(found[-1])[: stop - starts[last]]
+    if skipped := start - starts[first]:
+        found[0] = block.device.bytes_of(found[0])[skipped:]
+    return found
 
 
 class Allocator:
-    """The memory of one transfer's blocks. Readers of staged steps never wait for it."""
+    """The memory of one transfer's blocks. Readers of staged chunks never wait for it."""
 
     def __init__(
-        self, job: Job, blocks: Sequence[Block], ledger: Ledger, supply: Supply | None, kept: bool
+        self, job: Job, blocks: Sequence[Block], tracker: BlockTracker, destination: Destination
     ) -> None:
-        self._kept = kept
         self._job = job
         self._blocks = blocks
-        self._ledger = ledger
-        self._supply = supply
-        self._memory: dict[int, Memory] = {}
+        self._tracker = tracker
+        self._destination = destination
+        self._memory: dict[int, list[Memory]] = {}
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self.ahead = [n for n, block in enumerate(blocks) if self._is_ahead(block)]
         """The blocks that `run` allocates."""
+        if not destination.bounded:
+            # Map host memory now, since a new mapping waits for every page fault in progress.
+            for number, block in enumerate(blocks):
+                if block.device.is_host:
+                    self.memory_of(number)
 
     def run(self) -> None:
         """Allocate the GPUs' blocks in batches, as far ahead as reading may go."""
-        for device in {self._blocks[n].device for n in self.ahead if self._blocks[n].into}:
+        blocks = [self._blocks[number] for number in self.ahead]
+        for device in {block.device for block in blocks if block.into}:
             device.follow_caller()  # Memory that is filled in place may still be in use.
-        done, kept = 0, self._kept and self._has_room_twice()
+        # Share allocations only with room for the model twice. The caller can then replace any
+        # tensors, even if their memory stays allocated along with their neighbours'.
+        sizes = _sizes_by_device(blocks).items()
+        kept = self._destination.kept and all(2 * sum(n) <= it.available() for it, n in sizes)
+        done = 0
         while done < len(self.ahead):
-            self._ledger.wait_until_needed(self.ahead[done])
-            batch = self._batch_from(done)
-            memories = allocate_blocks([self._blocks[number] for number in batch], kept)
-            with self._changed:
-                self._memory.update(zip(batch, memories, strict=True))
-                del memories  # The caller may drop a tensor while the next batch is awaited.
-                self._changed.notify_all()
+            self._tracker.wait_until_needed(self.ahead[done])
+            self.allocate(batch := self._batch_from(done), kept)
             done += len(batch)
 
-    def map_host_blocks(self) -> None:
-        """Ahead of the reads, since a new mapping has to wait for every page fault in progress."""
-        for number, block in enumerate(self._blocks):
-            if block.device.is_host:
-                self.memory_of(number)
+    def allocate(self, numbers: Iterable[int], kept: bool = False) -> None:
+        """Allocate those of these blocks that have no memory yet, in as few calls as can be."""
+        if self._destination.has_memory:
+            return
+        new = [number for number in numbers if number not in self._memory]
+        memories = _allocate([self._blocks[number] for number in new], kept)
+        with self._changed:
+            self._memory.update(zip(new, memories, strict=True))
+            del memories  # The caller may drop a tensor as soon as the others are woken.
+            self._changed.notify_all()
 
     def is_ready(self, number: int) -> bool:
         """Whether `memory_of` would not wait for `run`."""
         return number in self._memory or not self._is_ahead(self._blocks[number])
 
-    def memory_of(self, number: int) -> Memory:
+    def memory_of(self, number: int) -> list[Memory]:
         if memory := self._memory.get(number):
             return memory
         block = self._blocks[number]
         with self._lock:
             while number not in self._memory:
-                if self._supply is not None:
-                    self._memory[number] = [self._supply(number, block)]
+                if block.mapping is not None:
+                    self._memory[number] = [block.mapping]
+                elif self._destination.has_memory:
+                    self._memory[number] = [self._destination.memory_for(block)]
                 elif self._is_ahead(block):
                     self._job.raise_if_cancelled()
                     self._changed.wait()
                 elif block.into:
-                    self._memory[number] = [bytes_reached(block.into[0])]
+                    self._memory[number] = [block.device.bytes_of(block.into[0])]
                 else:
                     self._memory[number] = [block.device.allocate(block.nbytes)]
             return self._memory[number]
 
-    def pieces(self, part: Part) -> list[torch.Tensor]:
-        """The contiguous tensors that a part fills in turn."""
-        _, _, number, start, _ = part
-        block, nbytes = self._blocks[number], part.size
+    def destinations(self, op: CopyOp) -> list[Memory]:
+        """The contiguous stretches of memory that an op fills in turn."""
+        _, _, number, start, _ = op
+        block, nbytes = self._blocks[number], op.size
         memory = self.memory_of(number)
         if nbytes == block.nbytes:
             return memory
         if len(memory) == 1:
             return [memory[0][start : start + nbytes]]
-        return _pieces(block, memory, start, nbytes)
+        return _covered(block, memory, start, nbytes)
 
-    def take(self, number: int) -> Memory:
-        self.memory_of(number)  # A block of empty tensors had no step to ask for it.
+    def take(self, number: int) -> list[Memory]:
+        self.memory_of(number)  # A block of empty tensors had no chunk to ask for it.
         return self._memory.pop(number)
 
     def wake(self) -> None:
@@ -152,14 +213,8 @@ class Allocator:
         self._memory.clear()
 
     def _is_ahead(self, block: Block) -> bool:
-        return self._supply is None and block.nbytes > 0 and not block.device.is_host
-
-    def _has_room_twice(self) -> bool:
-        """Then the caller can replace any tensors, even if their memory stays with others'."""
-        needed: Counter[Device] = Counter()
-        for number in self.ahead:
-            needed[self._blocks[number].device] += self._blocks[number].nbytes
-        return all(2 * nbytes <= device.available() for device, nbytes in needed.items())
+        on_gpu = block.is_read and block.nbytes > 0 and not block.device.is_host
+        return on_gpu and not self._destination.has_memory
 
     def _batch_from(self, first: int) -> list[int]:
         batch: list[int] = []
@@ -168,7 +223,7 @@ class Allocator:
             number = self.ahead[place]
             nbytes += self._blocks[number].nbytes
             full = nbytes > _BATCH_BYTES or tensors >= _BATCH_TENSORS
-            if batch and (full or not self._ledger.is_needed(number)):
+            if batch and (full or not self._tracker.is_needed(number)):
                 break
             batch.append(number)
             tensors += len(self._blocks[number].slots)

@@ -1,4 +1,4 @@
-"""Running checksums over steps that arrive out of order, on the threads that read them."""
+"""Running checksums over chunks that arrive out of order, on the threads that read them."""
 
 import threading
 from bisect import bisect_right
@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from streamer.errors import IntegrityError
 from streamer.formats.index import Checksum, Hasher
-from streamer.planning.reads import Step
+from streamer.planning.reads import Chunk
 from streamer.runtime.job import Job
 
 
-class Checker:
+class Verifier:
+    """A checksum takes its bytes in order, so each chunk waits for the hasher of the last."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._turn = threading.Condition()
@@ -20,12 +22,16 @@ class Checker:
         with self._turn:
             self._turn.notify_all()
 
-    def feed(self, step: Step, views: Sequence[memoryview]) -> None:
-        """Hash a step's bytes, once each of its checks has had all the bytes before them."""
-        offsets = [part.offset for part in step.parts]
-        # Checks that start here need no turn, and later steps may be waiting for them.
-        for check, position, stop in reversed(step.shares):
-            hasher = check.hasher() if position == check.start else self._inherit(check, position)
+    def feed(self, chunk: Chunk, views: Sequence[memoryview]) -> None:
+        """Hash a chunk's bytes, once each of its checks has had all the bytes before them."""
+        offsets = [op.offset for op in chunk.ops]
+        # Begin with the checks that start here: they need not wait, and others may wait for them.
+        for check, position, stop in reversed(chunk.checksums):
+            hasher = (
+                check.hasher()
+                if position == check.start
+                else self._wait_for_hasher(check, position)
+            )
             while position < stop:
                 number = bisect_right(offsets, position) - 1
                 data = views[number][position - offsets[number] : stop - offsets[number]]
@@ -38,7 +44,7 @@ class Checker:
                     self._running[id(check), stop] = hasher
                     self._turn.notify_all()
 
-    def _inherit(self, check: Checksum, position: int) -> Hasher:
+    def _wait_for_hasher(self, check: Checksum, position: int) -> Hasher:
         with self._turn:
             while (id(check), position) not in self._running:
                 self._job.raise_if_cancelled()

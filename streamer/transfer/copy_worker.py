@@ -11,66 +11,69 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-import torch
-
-from streamer.devices.base import Device, Event
-from streamer.devices.copies import Run, batches
-from streamer.devices.cuda import cuda_faults
+from streamer.devices import HOST
+from streamer.devices.base import Device, Event, Run
+from streamer.devices.memory import Memory
 from streamer.devices.pinned import Buffer
-from streamer.planning.reads import NOWHERE, Step
+from streamer.planning.reads import NOWHERE, Chunk
 from streamer.runtime.job import Job
-from streamer.units import MiB
+from streamer.units import MiB, batches
 
 from .allocation import Allocator
 from .pool import Pool
+from .tracker import BlockTracker
 
 # Buffers that are waiting share one event, up to about a millisecond of copying.
 _BATCH_BYTES = 64 * MiB
-_DEVICE, _NBYTES = attrgetter("step.device"), attrgetter("step.nbytes")
-_ORIGIN, _STAGED = attrgetter("origin"), attrgetter("staged")
+_DEVICE, _NBYTES = attrgetter("chunk.device"), attrgetter("chunk.nbytes")
+_ORIGIN, _MEMORY = attrgetter("origin"), attrgetter("memory")
 
 
 @dataclass(slots=True)
-class Filled:
-    step: Step
-    staged: torch.Tensor
+class StagedChunk:
+    chunk: Chunk
+    memory: Memory
     starts: Sequence[int]
-    """Where each of the step's parts lies in `staged`."""
+    """Where each of the chunk's ops lies in `memory`."""
     buffer: Buffer | None = None
     """`None` if the bytes are a resident model's, on a GPU already."""
     origin: Device | None = None
     """That GPU."""
 
 
-def runs_of(step: Step, starts: Sequence[int], allocator: Allocator) -> list[Run]:
-    """The copies of a step whose parts lie at `starts`. It waits for the blocks' memory."""
+def runs_of(chunk: Chunk, starts: Sequence[int], allocator: Allocator) -> list[Run]:
+    """The copies of a chunk whose ops lie at `starts`. It waits for the blocks' memory."""
     return [
-        (start, part.nbytes, part.cast, allocator.pieces(part))
-        for part, start in zip(step.parts, starts, strict=True)
-        if part.block != NOWHERE
+        (start, op.nbytes, op.cast, allocator.destinations(op))
+        for op, start in zip(chunk.ops, starts, strict=True)
+        if op.block != NOWHERE
     ]
 
 
-class Copier:
-    def __init__(
-        self, job: Job, pool: Pool, allocator: Allocator, landed: Callable[[list[Step]], None]
-    ) -> None:
+class CopyWorker:
+    def __init__(self, job: Job, pool: Pool, allocator: Allocator, tracker: BlockTracker) -> None:
         self.pool = pool
         self._job = job
         self._allocator = allocator
-        self._landed = landed
-        self._queue: queue.SimpleQueue[Filled | None] = queue.SimpleQueue()
-        self.submit: Callable[[Filled], None] = self._queue.put
-        self._in_flight: deque[tuple[Event, list[Filled]]] = deque()
+        self._tracker = tracker
+        self._queue: queue.SimpleQueue[StagedChunk | None] = queue.SimpleQueue()
+        self.submit: Callable[[StagedChunk], None] = self._queue.put
+        self._in_flight: deque[tuple[Event, list[StagedChunk]]] = deque()
         self._finished = False
         self._devices: set[Device | None] = {None}
+
+    def copy_here(self, staged: StagedChunk) -> None:
+        """Copy a chunk to host memory on the calling thread, in place of `submit`."""
+        with self._job.meter.copying:
+            HOST.scatter([(staged.memory, runs_of(staged.chunk, staged.starts, self._allocator))])
+        self._complete([staged])
 
     def finish(self) -> None:
         """No more will be submitted."""
         self._queue.put(None)
 
     def run(self) -> None:
-        with cuda_faults(), ExitStack() as streams:
+        with ExitStack() as streams:
             while not self._finished:
                 for device, same in groupby(self._next(), _DEVICE):
                     for batch in batches(same, _NBYTES, _BATCH_BYTES):
@@ -85,32 +88,32 @@ class Copier:
         while not self._queue.empty():
             self._queue.get()
 
-    def _next(self) -> list[Filled]:
+    def _next(self) -> list[StagedChunk]:
         """All that has been submitted, once there is any."""
         waiting = self._queue
         # Readers may be waiting for the very buffers that are in flight.
         while self._in_flight and waiting.empty():
             self._wait()
         batch = []
-        while filled := waiting.get():
-            batch.append(filled)
+        while staged := waiting.get():
+            batch.append(staged)
             if waiting.empty():
                 return batch
         self._finished = True
         return batch
 
-    def _start(self, device: Device, batch: list[Filled], streams: ExitStack) -> None:
+    def _start(self, device: Device, batch: list[StagedChunk], streams: ExitStack) -> None:
         self._job.raise_if_cancelled()
         for used in {device, *map(_ORIGIN, batch)} - self._devices:
             assert used is not None
             self._devices.add(used)
             streams.enter_context(used.copying())
         allocator = self._allocator
-        while self._in_flight and not allocator.is_ready(batch[-1].step.blocks[-1]):
+        while self._in_flight and not allocator.is_ready(max(batch[-1].chunk.filled)):
             self._wait()
-        chunks = [(it.staged, runs_of(it.step, it.starts, allocator)) for it in batch]
-        self._job.meter.copying.start(map(id, map(_STAGED, batch)))
-        self._in_flight.append((device.scatter(chunks), batch))
+        buffers = [(it.memory, runs_of(it.chunk, it.starts, allocator)) for it in batch]
+        self._job.meter.copying.start(map(id, map(_MEMORY, batch)))
+        self._in_flight.append((device.scatter(buffers), batch))
 
     def _wait(self) -> None:
         self._in_flight[0][0].synchronize()
@@ -121,10 +124,13 @@ class Copier:
         in_flight, meter, ended = self._in_flight, self._job.meter, []
         while in_flight and (known > 0 or in_flight[0][0].query()):
             batch, known = in_flight.popleft()[1], known - 1
-            meter.copying.end(map(id, map(_STAGED, batch)))
+            meter.copying.end(map(id, map(_MEMORY, batch)))
             ended += batch
         if ended:
-            steps = [filled.step for filled in ended]
-            meter.copied.add(sum([step.wanted_bytes for step in steps]))
-            self.pool.release([filled.buffer for filled in ended if filled.buffer])
-            self._landed(steps)
+            self._complete(ended)
+
+    def _complete(self, ended: list[StagedChunk]) -> None:
+        filled = [it.chunk.filled for it in ended]
+        self._job.meter.copied.add(sum([sum(each.values()) for each in filled]))
+        self.pool.release([it.buffer for it in ended if it.buffer])
+        self._tracker.advance(filled)

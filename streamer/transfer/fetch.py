@@ -1,145 +1,124 @@
 """Carrying out one read, on a worker thread."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-import torch
 
-from streamer.devices.host import host_bytes
-from streamer.devices.memory import HUGE_PAGE
-from streamer.planning.reads import NOWHERE, Read, Step
-from streamer.resident.source import GpuResident
+from streamer.devices import HOST, casts, open_device
+from streamer.devices.memory import HUGE_PAGE, address_of
+from streamer.planning.blocks import Block
+from streamer.planning.reads import NOWHERE, Chunk, RangeRead, stays_on_gpu
 from streamer.runtime.job import Job
-from streamer.sources.base import Reader
-from streamer.sources.local import FileSource
+from streamer.sources.base import Reader, Source
 from streamer.units import PAGE
 
 from .allocation import Allocator
-from .checksums import Checker
-from .copy_worker import Copier, Filled
-from .gds_reads import GdsReads
-from .tracker import Ledger
-
-Prefault = Callable[[int, int], None]
-"""Given an address and a length, readies that host memory just before it is read into."""
-
-
-def buffered_steps(reads: Sequence[Read]) -> list[Step]:
-    """Those that take a pool buffer."""
-    on_gpus = {it for it in {read.source for read in reads} if isinstance(it, GpuResident)}
-    return [
-        step
-        for read in reads
-        for step in read.steps
-        if step.staged and not (read.source in on_gpus and _is_for_gpu(step))
-    ]
-
-
-def _is_for_gpu(step: Step) -> bool:
-    return step.device is not None and not step.device.is_host
+from .checksums import Verifier
+from .copy_worker import CopyWorker, StagedChunk
+from .destination import Prefault
+from .tracker import BlockTracker
 
 
 @dataclass(frozen=True)
 class Fetcher:
     job: Job
-    ledger: Ledger
+    blocks: Sequence[Block]
+    tracker: BlockTracker
     allocator: Allocator
-    checker: Checker
-    copier: Copier | None
+    verifier: Verifier
+    worker: CopyWorker | None
     prefault: Prefault | None
-    gds: GdsReads | None
 
-    def fetch(self, read: Read) -> None:
-        if self.gds is not None:
-            if (left := self.gds.take(read)) is None:
-                return
-            read = left
+    def fetch(self, read: RangeRead) -> None:
         source = read.source
-        file = source if isinstance(source, FileSource) else None
-        if file is None and isinstance(source, GpuResident):
-            for step in read.steps:
-                if _is_for_gpu(step):
-                    self._forward(source, step)
-                else:
-                    self._take(source.reader(step.offset, step.nbytes), step, None)
-        elif file and file.direct:
-            for step in read.steps:  # Each finds its own place, since some bypass the reader.
-                # The caller's tensors may overlap one another, or be shared with another process.
-                if not step.staged and self.ledger.fills_callers_memory(step):
-                    self._take(file.exact_reader(step.offset, step.nbytes), step, file)
-                else:
-                    self._take(file.reader(step.offset, step.nbytes), step, file)
-        else:
+        if source.gpu is None and source.cached is not False:
             with source.reader(read.offset, read.nbytes) as reader:
-                for step in read.steps:
-                    self._take(reader, step, file)
+                for chunk in read.chunks:
+                    self._take(source, reader, chunk)
+            return
+        # Give each chunk a reader of its own, since some chunks bypass theirs.
+        for chunk in read.chunks:
+            if stays_on_gpu(source, chunk):
+                self._forward(source, chunk)
+            # The caller's tensors may overlap one another, or be shared with another process.
+            elif not chunk.staged and any(self.blocks[number].into for number in chunk.filled):
+                self._take(source, source.exact_reader(chunk.offset, chunk.nbytes), chunk)
+            else:
+                self._take(source, source.reader(chunk.offset, chunk.nbytes), chunk)
 
-    def _forward(self, source: GpuResident, step: Step) -> None:
+    def _forward(self, source: Source, chunk: Chunk) -> None:
         """Queue copies straight from a resident model's GPU memory."""
-        assert self.copier is not None
-        self.ledger.admit(step)
-        starts = [part.offset for part in step.parts]
-        self.job.meter.read.add(step.nbytes)
-        # A view for each step, since the meter tells copies apart by their sources.
-        self.copier.submit(Filled(step, source.mapping()[:], starts, origin=source.device))
+        memory = source.map()
+        assert self.worker is not None and memory is not None and source.gpu is not None
+        self.tracker.admit(chunk)
+        origin = self.job.shared(source, partial(open_device, source.gpu))
+        self.job.meter.read.add(chunk.nbytes)
+        # Make a view for each chunk, since the meter tells copies apart by their sources.
+        starts = [op.offset for op in chunk.ops]
+        self.worker.submit(StagedChunk(chunk, memory[:], starts, origin=origin))
 
-    def _take(self, reader: Reader, step: Step, file: FileSource | None) -> None:
-        self.ledger.admit(step)
-        if self.prefault is not None and step.device is not None and step.device.is_host:
-            addresses = _addresses(step, self._host_memory(step))
-            if file and file.cached and not step.staged:
+    def _take(self, source: Source, reader: Reader, chunk: Chunk) -> None:
+        self.tracker.admit(chunk)
+        if self.prefault is not None and chunk.device is HOST:
+            addresses = [
+                None if op.block == NOWHERE else address_of(self.allocator.destinations(op)[0])
+                for op in chunk.ops
+            ]
+            if source.cached and not chunk.staged:
                 reader = _Prefaulting(reader, self.prefault, addresses)
             else:
-                for part, address in zip(step.parts, addresses, strict=True):
+                for op, address in zip(chunk.ops, addresses, strict=True):
                     if address is not None:
-                        self.prefault(address, part.size)
-        if step.staged:
-            self._stage(reader, step, file if file and file.direct else None)
+                        self.prefault(address, op.size)
+        if chunk.staged:
+            self._stage(source, reader, chunk)
         else:
-            self._place(reader, step)
+            self._read_in_place(reader, chunk)
 
-    def _host_memory(self, step: Step) -> dict[int, torch.Tensor]:
-        """A block on the host is one allocation."""
-        return {number: self.allocator.memory_of(number)[0] for number in step.blocks}
-
-    def _place(self, reader: Reader, step: Step) -> None:
-        """Read straight into the blocks."""
-        blocks = {number: host_bytes(block) for number, block in self._host_memory(step).items()}
+    def _read_in_place(self, reader: Reader, chunk: Chunk) -> None:
+        """Read straight into the blocks, each of which is one array on the host."""
+        memory = {n: HOST.bytes_of(self.allocator.memory_of(n)[0]).data for n in chunk.filled}
         views = [
             np.empty(nbytes, np.uint8).data
             if block == NOWHERE
-            else blocks[block][start : start + nbytes]
-            for _, nbytes, block, start, _ in step.parts
+            else memory[block][start : start + nbytes]
+            for _, nbytes, block, start, _ in chunk.ops
         ]
         with self.job.meter.reading:
             reader.fill(views)
-        self._account(step, views)
-        self.ledger.landed([step])
+        self._account(chunk, views)
+        self.tracker.advance([chunk.filled])
 
-    def _stage(self, reader: Reader, step: Step, cold: FileSource | None) -> None:
+    def _stage(self, source: Source, reader: Reader, chunk: Chunk) -> None:
         """Read into a pool buffer, and queue its copies."""
-        assert self.copier is not None
-        buffer = self.copier.pool.acquire()
+        assert self.worker is not None
+        buffer = self.worker.pool.acquire()
         view = buffer.view
         with self.job.meter.reading:
-            places = _as_on_disk(step) if cold else None
-            if cold and places and cold.read_pages(view, step.offset, step.nbytes):
-                views = _views(view, step, places)
+            places = _as_on_disk(chunk) if source.cached is False else None
+            if places and source.read_pages(view, chunk.offset, chunk.nbytes):
+                views = _views(view, chunk, places)
             else:
-                reader.fill(views := _views(view, step, places := step.places))
-        self._account(step, views)
-        self.copier.submit(Filled(step, buffer.tensor, places, buffer))
+                reader.fill(views := _views(view, chunk, places := chunk.places))
+        self._account(chunk, views)
+        if chunk.device is not HOST:
+            self.worker.submit(StagedChunk(chunk, buffer.tensor, places, buffer))
+        elif casts.has_torch():
+            self.worker.submit(StagedChunk(chunk, buffer.array, places, buffer))
+        else:  # numpy casts on one core, so let every reader cast its own chunks.
+            self.worker.copy_here(StagedChunk(chunk, buffer.array, places, buffer))
 
-    def _account(self, step: Step, views: list[memoryview]) -> None:
-        self.job.meter.read.add(step.nbytes)
-        if step.shares:
-            self.checker.feed(step, views)
+    def _account(self, chunk: Chunk, views: list[memoryview]) -> None:
+        self.job.meter.read.add(chunk.nbytes)
+        if chunk.checksums:
+            self.verifier.feed(chunk, views)
 
 
 @dataclass
 class _Prefaulting(Reader):
-    """Fills one step, readying a page at a time, so that the copy finds it in the CPU's cache."""
+    """Fills one chunk, readying a page at a time, so that the copy finds it in the CPU's cache."""
 
     reader: Reader
     prefault: Prefault
@@ -159,20 +138,13 @@ class _Prefaulting(Reader):
         self.reader.fill(batch)
 
 
-def _addresses(step: Step, memory: dict[int, torch.Tensor]) -> list[int | None]:
-    return [
-        None if part.block == NOWHERE else memory[part.block].data_ptr() + part.start
-        for part in step.parts
-    ]
+def _views(buffer: memoryview, chunk: Chunk, places: Sequence[int]) -> list[memoryview]:
+    return [buffer[at : at + op.nbytes] for at, op in zip(places, chunk.ops, strict=True)]
 
 
-def _views(buffer: memoryview, step: Step, places: Sequence[int]) -> list[memoryview]:
-    return [buffer[at : at + part.nbytes] for at, part in zip(places, step.parts, strict=True)]
-
-
-def _as_on_disk(step: Step) -> list[int] | None:
-    """Where a direct read leaves a step's parts. `None` if that is too misaligned to cast from."""
-    if any(part.cast and part.offset % part.cast[0].itemsize for part in step.parts):
+def _as_on_disk(chunk: Chunk) -> list[int] | None:
+    """Where a direct read leaves a chunk's ops. `None` if that is too misaligned to cast from."""
+    if any(op.cast and op.offset % op.cast[0].itemsize for op in chunk.ops):
         return None
-    first = step.offset - step.offset % PAGE
-    return [part.offset - first for part in step.parts]
+    first = chunk.offset - chunk.offset % PAGE
+    return [op.offset - first for op in chunk.ops]

@@ -1,180 +1,152 @@
-"""Copying out of parcels into this rank's tensors, and handing those out as they complete."""
+"""The gather stage: passing bundles among the ranks, and copying out of them into blocks."""
 
-import math
-import threading
+import queue
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
-import torch
-
-from streamer.devices import Device
-from streamer.devices.copies import Pair, bytes_reached, copied_as
-from streamer.formats.index import TensorEntry
-from streamer.planning.blocks import lay_out
-from streamer.planning.partition import Segment, Span, span_before
-from streamer.planning.pieces import Lattice, Scattered, lattice_of, within
-from streamer.planning.selection import Target
+from streamer.devices import HOST, Device
+from streamer.devices.base import StridedCopy
+from streamer.devices.memory import Memory
+from streamer.planning.blocks import Block, raw_block
+from streamer.planning.partition import Bundle, bundle_size
+from streamer.planning.plan import Plan
+from streamer.planning.sizing import most_read_ahead
+from streamer.runtime.collector import collector_paused
 from streamer.runtime.job import Job
-from streamer.sources.base import Source
+from streamer.units import power_of_two_above
 
-from .allocation import Memory, allocate_blocks
-from .executor import Receive
-from .pool import Pool
-from .tracker import fresh_bytes
-
-
-class _Pick(NamedTuple):
-    """What one storage takes from a file. The lattice starts at its place in its allocation."""
-
-    block: int
-    allocation: int
-    lattice: Lattice
-    stored: torch.dtype
-    final: torch.dtype
+from .allocation import Allocator, staging_device
+from .destination import Destination, Release
+from .pool import Pool, open_pool
+from .tracker import BlockTracker
 
 
-class Assembly:
-    """Used by one thread, though any may release a block."""
+class Exchange(Protocol):
+    """The other ranks of a collective load."""
 
-    def __init__(self, job: Job, targets: Sequence[Target], receive: Receive, slabs: bool) -> None:
-        self._job = job
-        self._receive = receive
-        finals, self._originals = _as_loaded(targets)
-        self.blocks = lay_out(finals, slabs=slabs)
-        self._picks: defaultdict[int, list[_Pick]] = defaultdict(list)
-        self._spans: Sequence[Span] = ()
-        self._due: Counter[int] = Counter()
-        self._memory: dict[int, Memory] = {}
-        self._unconsumed = 0
-        self._room = threading.Condition()
+    device: Device
+    """Where the bytes lie while they are exchanged."""
 
-    def expect(self, spans: Sequence[Span], numbers: Mapping[Source, int]) -> None:
-        """Note which storages draw on each of the spans that the parcels will carry."""
-        self._spans = spans
-        for number, block in enumerate(self.blocks):
-            storages = {slot.start: slot for slot in block.slots if slot.nbytes}.values()
-            for place, (entry, dtype, start, _) in enumerate(storages):
-                allocation, start = (place, 0) if block.starts else (0, start)
-                original = self._originals[entry.offset]
-                lattice = lattice_of(original, dtype.itemsize)._replace(start=start)
-                kinds = copied_as(entry.dtype, dtype)
-                source = numbers[entry.source]
-                first = span_before(spans, source, lattice.offset + 1)
-                for span in range(first, span_before(spans, source, lattice.stop) + 1):
-                    self._picks[span].append(_Pick(number, allocation, lattice, *kinds))
-                self._due[number] += lattice.elements
-                self._job.meter.total_bytes += lattice.elements * lattice.itemsize
-            self._job.meter.total_tensors += len(block.slots)
+    def exchange(self, buffers: Mapping[int, Memory]) -> None:
+        """Fill each buffer from the rank that is its key."""
 
-    def unpack(self, parcel: Sequence[Segment], data: torch.Tensor, pool: Pool) -> None:
-        """Once this returns, `data` may be overwritten. `pool` is for taking it to a GPU."""
-        wanted: defaultdict[Device, list[tuple[_Pick, Lattice]]] = defaultdict(list)
-        counts: Counter[int] = Counter()
-        nbytes = 0
-        for source, start, stop, position in parcel:
-            for pick in self._picks[span_before(self._spans, source, stop)]:
-                for part in within(pick.lattice, start, stop):
-                    in_data = part._replace(offset=position + part.offset - start)
-                    wanted[self.blocks[pick.block].device].append((pick, in_data))
-                    counts[pick.block] += part.elements
-                    nbytes += part.elements * part.itemsize
-        self._allocate(counts)
-        for device, parts in wanted.items():
+
+class Gatherer(Destination):
+    """The destination of this rank's bundles, which are read ahead as a plan of their own."""
+
+    bounded, counted, has_memory = True, False, True
+
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        tracker: BlockTracker,
+        allocator: Allocator,
+        exchange: Exchange | None,
+    ) -> None:
+        assert plan.route is not None
+        self._job, self._blocks, self._route = job, plan.blocks, plan.route
+        self._tracker, self._allocator, self._exchange = tracker, allocator, exchange
+        route, gathered = plan.route, [block for block in plan.blocks if block.gathered]
+        # With no other rank, read the bundles straight to the tensors' device, if there is one.
+        devices = {block.device for block in gathered}
+        device = exchange.device if exchange else devices.pop() if len(devices) == 1 else HOST
+        self._device = device
+        self._window = most_read_ahead(plan.config)
+        self._width = route.bundles_at_once(plan.config)
+        self._arrivals: queue.SimpleQueue[tuple[int, tuple[Memory, Release]] | None]
+        self._arrivals = queue.SimpleQueue()
+        self._early: dict[int, tuple[Memory, Release]] = {}
+        sources = list(route.sources)
+        with collector_paused():
+            self._ops = route.gather_ops(plan.blocks)
+            blocks = [
+                raw_block(device, [(sources[n], a, b - a, at) for n, a, b, at in bundle])
+                for bundle in route.assignments[route.rank].bundles
+            ]
+        self.bundles = Plan(route.reading_config(plan.config), blocks, route.checks)
+        for each in {block.device for block in gathered if block.into}:
+            each.follow_caller()  # Memory that is filled in place may still be in use.
+        receiving = self._width if len(route.assignments) > 1 and route.ranges else 0
+        self._inbox = [device.scratch(route.bundle_bytes) for _ in range(receiving)]
+        device.drain()  # Collectives do not wait for the copies that last used this memory.
+
+    def memory_for(self, block: Block) -> Memory:
+        return block.device.scratch(block.nbytes)
+
+    def receive(self, block: Block, memory: list[Memory], release: Release) -> None:
+        self._arrivals.put((id(block), (memory[0], release)))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with self._job.on_cancel(lambda: self._arrivals.put(None)):
+                yield
+        finally:
+            self._inbox.clear()
+            self._early.clear()
+            self._arrivals = queue.SimpleQueue()
+
+    def run(self) -> None:
+        """In each turn, every rank that has a bundle left sends one."""
+        counts = [len(assignment.bundles) for assignment in self._route.assignments]
+        buffer_bytes = power_of_two_above(min(self._route.bundle_bytes, self._window // 2))
+        with open_pool(self._job, staging_device(self._blocks), buffer_bytes, 1) as pool:
+            for turn in range(max(counts)):
+                senders = [rank for rank, count in enumerate(counts) if turn < count]
+                for first in range(0, len(senders), self._width):
+                    self._tracker.wait_for_consumer(self._window)
+                    self._pass_round(turn, senders[first : first + self._width], pool)
+
+    def _pass_round(self, turn: int, senders: Sequence[int], pool: Pool) -> None:
+        bundles = {rank: self._route.assignments[rank].bundles[turn] for rank in senders}
+        data = {
+            rank: buffer[: bundle_size(bundles[rank])]
+            for rank, buffer in zip(senders, self._inbox, strict=False)
+        }
+        release = None
+        if self._route.rank in bundles:
+            data[self._route.rank], release = self._wait_for(self.bundles.blocks[turn])
+        if self._exchange is not None:
+            self._exchange.exchange(data)
+        for rank, bundle in bundles.items():
+            self._job.raise_if_cancelled()
+            # Count them only once the call has dropped its references to the blocks' memory.
+            self._tracker.advance([self._unpack(bundle, data.pop(rank), pool)])
+        if release is not None:
+            release()
+
+    def _wait_for(self, block: Block) -> tuple[Memory, Release]:
+        while id(block) not in self._early:
+            arrival = self._arrivals.get()
+            self._job.raise_if_cancelled()
+            assert arrival is not None
+            self._early[arrival[0]] = arrival[1]
+        return self._early.pop(id(block))
+
+    def _unpack(self, bundle: Bundle, data: Memory, pool: Pool) -> Counter[int]:
+        """Copy out of a bundle and wait for that. Returns the bytes that each block got."""
+        filled: Counter[int] = Counter()
+        by_device = defaultdict(list)
+        for op in self._route.ops_in(bundle, self._ops):
+            by_device[self._blocks[op.block].device].append(op)
+            filled[op.block] += op.region.nbytes
+        self._allocator.allocate(filled)
+        for device, ops in by_device.items():
+            memory = [self._allocator.memory_of(op.block)[op.allocation] for op in ops]
             with device.copying():
-                near = _moved(data, device, pool)
-                device.copy([self._pair(pick, part, near) for pick, part in parts])
-        self._job.meter.completed.add(nbytes)
-        self._due.subtract(counts)
-        for number in counts:
-            if not self._due[number]:
-                self._hand_out(number)
+                near = self._moved(data, device, pool)
+                pairs = zip(map(device.bytes_of, memory), ops, strict=True)
+                device.gather([StridedCopy(into, near, op.region, op.cast) for into, op in pairs])
+        return filled
 
-    def finish(self) -> None:
-        assert not any(self._due.values()), "the parcels did not cover every tensor exactly"
-        for number in range(len(self.blocks)):
-            if number not in self._due:  # Nothing but empty tensors.
-                self._hand_out(number)
-
-    def wait_for_consumer(self, limit: int) -> None:
-        """Wait until it holds less than `limit` bytes that it has not released."""
-        with self._job.on_cancel(partial(self._release, 0)), self._room:
-            while self._unconsumed >= limit:
-                self._job.raise_if_cancelled()
-                self._room.wait()
-
-    def discard(self) -> None:
-        self._memory.clear()
-
-    def _allocate(self, numbers: Iterable[int]) -> None:
-        new = [number for number in numbers if number not in self._memory]
-        memories = allocate_blocks([self.blocks[number] for number in new])
-        self._memory.update(zip(new, memories, strict=True))
-
-    def _pair(self, pick: _Pick, part: Lattice, data: torch.Tensor) -> Pair:
-        sizes, strides, steps = zip(*part.axes or [(1, 0, 0)], strict=True)
-        memory = bytes_reached(self._memory[pick.block][pick.allocation])
-        into = _strided(memory, part.start, pick.final, sizes, steps)
-        return into, _strided(data, part.offset, pick.stored, sizes, strides)
-
-    def _hand_out(self, number: int) -> None:
-        block = self.blocks[number]
-        self._allocate([number])
-        with self._room:
-            self._unconsumed += fresh_bytes(block)
-        self._receive(block, self._memory.pop(number), partial(self._release, fresh_bytes(block)))
-        self._job.meter.tensors.add(len(block.slots))
-
-    def _release(self, nbytes: int) -> None:
-        with self._room:
-            self._unconsumed -= nbytes
-            self._room.notify_all()
-
-
-def _as_loaded(targets: Sequence[Target]) -> tuple[list[Target], list[TensorEntry]]:
-    """The targets as they will lie in memory. Each one's offset is the number of its original.
-
-    So two share memory only if they take the same elements, which a true offset would not tell.
-    """
-    numbers: dict[object, int] = {}
-    originals: list[TensorEntry] = []
-    finals = []
-    for target in sorted(targets, key=lambda target: target.entry.offset):
-        entry = original = target.entry
-        key: object = (entry.source, entry.offset, entry.nbytes, entry.dtype)
-        if isinstance(entry, Scattered):
-            key = (key, entry.shape, entry.view)
-            entry = TensorEntry(*entry[:5], math.prod(entry.shape) * entry.dtype.itemsize)
-        if key not in numbers:
-            numbers[key] = len(originals)
-            originals.append(original)
-        finals.append(target._replace(entry=entry._replace(offset=numbers[key])))
-    return finals, originals
-
-
-def _strided(
-    memory: torch.Tensor,
-    start: int,
-    dtype: torch.dtype,
-    sizes: Sequence[int],
-    strides: Sequence[int],
-) -> torch.Tensor:
-    """Elements of some bytes, with `start` and `strides` counted in bytes."""
-    itemsize = dtype.itemsize
-    extent = sum((n - 1) * stride for n, stride in zip(sizes, strides, strict=True)) + itemsize
-    flat = memory[start : start + extent].view(dtype)
-    return flat.as_strided(sizes, [stride // itemsize for stride in strides])
-
-
-def _moved(data: torch.Tensor, device: Device, pool: Pool) -> torch.Tensor:
-    """A parcel where `device` can pick from it: moved whole, in place of a copy for each piece."""
-    if device.is_host:
-        return data.cpu()
-    if str(data.device) == device.name:
-        return data
-    near = device.scratch(len(data))
-    if data.is_cuda:
-        return near.copy_(data)
-    pool.upload(near, data)
-    return near
+    def _moved(self, data: Any, device: Device, pool: Pool) -> Any:
+        """A bundle on `device`. It is moved whole, which saves a copy for each region."""
+        if device.name == self._device.name:
+            return data
+        if device.is_host:
+            return self._device.to_host(data)
+        near: Any = device.scratch(len(data))
+        return pool.upload(near, data) if self._device.is_host else near.copy_(data)

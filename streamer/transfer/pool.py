@@ -5,8 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-
-import torch
+from typing import Any
 
 from streamer.devices import Device, memory
 from streamer.devices.pinned import Buffer, Demand
@@ -23,7 +22,7 @@ class Pool:
     def __init__(self, job: Job, device: Device, buffer_bytes: int, count: int) -> None:
         self._job = job
         self._pinned = device.pool
-        self._demand = Demand(buffer_bytes, count, job.pinned_limit)
+        self._demand = Demand(buffer_bytes, count, job.config.staging_bytes)
         self._turns: queue.SimpleQueue[bool] = queue.SimpleQueue()
         for _ in range(count):
             self._turns.put(True)
@@ -48,7 +47,7 @@ class Pool:
         return buffer
 
     def release(self, buffers: Sequence[Buffer]) -> None:
-        """Only once their reads and their copies have all ended."""
+        """Take buffers back. Call it only once their reads and their copies have all ended."""
         # `close` may have taken some back.
         lent = [buffer for buffer in buffers if self._lent.pop(id(buffer), None)]
         if self._pinned is not None:
@@ -60,20 +59,22 @@ class Pool:
 
     @contextmanager
     def borrowed(self) -> Iterator[Buffer]:
-        """For a body that waits for its own copies."""
+        """Lend a buffer to a body that waits for its own copies before it ends."""
         buffer = self.acquire()
         try:
             yield buffer
         finally:
             self.release([buffer])
 
-    def upload(self, destination: torch.Tensor, source: torch.Tensor) -> None:
-        """Copy flat host bytes to a GPU on the current stream, and wait for that."""
+    def upload(self, destination: Any, source: memory.Bytes) -> Any:
+        """Copy host bytes to flat GPU bytes on the current stream, and wait for that."""
         size = self._demand.buffer_bytes
         with self.borrowed() as buffer:
             for start in range(0, len(source), size):
                 piece = source[start : start + size]
-                destination[start : start + size].copy_(buffer.tensor[: len(piece)].copy_(piece))
+                buffer.array[: len(piece)] = piece
+                destination[start : start + size].copy_(buffer.tensor[: len(piece)])
+        return destination
 
     def wake(self) -> None:
         self._turns.put(False)
@@ -115,8 +116,7 @@ class Pool:
         try:
             return self._own.get_nowait()
         except queue.Empty:
-            region = memory.allocate_for_dma(self._demand.buffer_bytes)
-            return Buffer(region.data, torch.from_numpy(region))
+            return Buffer(memory.allocate_for_dma(self._demand.buffer_bytes))
 
 
 @contextmanager

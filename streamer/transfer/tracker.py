@@ -1,109 +1,126 @@
-"""Which blocks are complete, and how far reading may run ahead."""
+"""Which blocks are complete, and how far a transfer may run ahead of its consumer."""
 
 import queue
 import threading
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from operator import attrgetter
 
 from streamer.planning.blocks import Block
-from streamer.planning.reads import Read, Step
+from streamer.planning.plan import Plan
+from streamer.planning.reads import Chunk, RangeRead
 from streamer.runtime.job import Job
 
-_NBYTES = attrgetter("nbytes")
+from .destination import Destination
 
 
-def fresh_bytes(block: Block) -> int:
-    return block.nbytes - sum(map(_NBYTES, block.into.values())) if block.into else block.nbytes
+class BlockTracker:
+    """A block is needed once a chunk that fills it may start, and complete when no byte is due."""
 
-
-class Ledger:
-    """A block is needed once a step that fills it may start, and complete when all have landed."""
-
-    def __init__(
-        self, job: Job, blocks: Sequence[Block], reads: Sequence[Read], read_ahead: int | None
-    ) -> None:
+    def __init__(self, job: Job, plan: Plan, destination: Destination) -> None:
+        sizing, reads = plan.reads
         self._job = job
-        self._blocks = blocks
-        self._read_ahead = read_ahead
-        self._bytes_before = [0, *accumulate(map(fresh_bytes, blocks))]
-        self._released = 0
-        steps = [step for read in reads for step in read.steps]
-        self._due = dict(Counter([number for step in steps for number in step.blocks]))
-        self._opened_by = [] if read_ahead is None else _opened_by(len(blocks), steps)
+        self._blocks = blocks = plan.blocks
+        self.to_fill = sum(block.mapping is None for block in blocks)
+        """How many blocks are not mapped. They are the first ones."""
+        self._counted = destination.counted
+        self._bounded = destination.bounded
+        self._read_ahead = sizing.read_ahead
+        self._due = [block.stored_bytes for block in blocks]
+        self._sizes = [block.fresh_bytes for block in blocks] if self._bounded else []
+        self._bytes_before = [0, *accumulate(self._sizes)]
+        self._opened_by = _opened_by(len(blocks), reads) if self._bounded else []
+        self._completed_bytes = self._released_bytes = 0
         self._lock = threading.Lock()
-        self._room = threading.Condition()
+        self._released = threading.Condition()
         self._complete: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        for number in range(len(blocks)):
-            if number not in self._due:
-                self._complete.put(number)
+        if self._counted:
+            job.meter.total_bytes += sum(self._due)
+            job.meter.total_tensors += sum(len(block.slots) for block in blocks)
+        self.advance([{n: 0 for n in range(self.to_fill) if not self._due[n]}])
 
-    def admit(self, step: Step) -> None:
-        """Wait until a step may start.
+    def admit(self, chunk: Chunk) -> None:
+        """Wait until a chunk may start.
 
-        Only the bytes before its first block count, so the earliest unfinished step always may,
+        Only the bytes before its first block count, so the earliest unfinished chunk always may,
         whatever the size of its tensor.
         """
-        if self._read_ahead is not None and step.blocks:
-            self._wait_for_window(step.blocks[0])
+        if self._bounded and chunk.filled:
+            self._wait(lambda: self._in_window(min(chunk.filled)))
         self._job.raise_if_cancelled()
 
     def is_needed(self, number: int) -> bool:
-        return self._read_ahead is None or self._in_window(self._opened_by[number])
+        return not self._bounded or self._in_window(self._opened_by[number])
 
     def wait_until_needed(self, number: int) -> None:
-        if self._read_ahead is not None:
-            self._wait_for_window(self._opened_by[number])
-        self._job.raise_if_cancelled()
+        self._wait(lambda: self.is_needed(number))
 
-    def fills_callers_memory(self, step: Step) -> bool:
-        return any(self._blocks[number].into for number in step.blocks)
+    def wait_for_consumer(self, limit: int) -> None:
+        """Wait until fewer than `limit` bytes are complete but not released."""
+        self._wait(lambda: self._completed_bytes - self._released_bytes < limit)
 
-    def landed(self, steps: Sequence[Step]) -> None:
-        self._job.meter.completed.add(sum([step.wanted_bytes for step in steps]))
-        due = self._due
+    def advance(self, arrivals: Sequence[Mapping[int, int]]) -> None:
+        """Count bytes that have reached their blocks, given by the blocks' numbers."""
+        due, total = self._due, 0
         with self._lock:
-            for step in steps:
-                for number in step.blocks:
-                    due[number] -= 1
+            for filled in arrivals:
+                for number, nbytes in filled.items():
+                    total += nbytes
+                    due[number] -= nbytes
                     if not due[number]:
+                        self._completed_bytes += self._sizes[number] if self._bounded else 0
                         self._complete.put(number)
+        if self._counted:
+            self._job.meter.completed.add(total)
 
-    def completed(self) -> Iterator[int]:
-        for _ in self._blocks:
+    def require_complete(self) -> None:
+        assert not any(self._due[: self.to_fill]), "the plan did not fill every block exactly"
+
+    def completed(self, count: int | None = None) -> Iterator[int]:
+        """The numbers of the blocks as they complete. By default, of all that are not mapped."""
+        for _ in range(self.to_fill if count is None else count):
             number = self._complete.get()
             self._job.raise_if_cancelled()
             assert number is not None
             yield number
 
+    def mapped(self) -> Iterator[int]:
+        """The numbers of the mapped blocks, each once the consumer has released all before it."""
+        self._job.meter.path = "mmap"
+        for number in range(self.to_fill, len(self._blocks)):
+            self.wait_for_consumer(1)
+            self.advance([{number: self._due[number]}])
+            yield from self.completed(1)
+
+    def delivered(self, block: Block) -> None:
+        if self._counted:
+            self._job.meter.tensors.add(len(block.slots))
+
     def release(self, number: int) -> None:
-        """The consumer is done with a block, so reading may go on."""
-        if self._read_ahead is not None:
-            with self._room:
-                self._released += self._bytes_before[number + 1] - self._bytes_before[number]
-                self._room.notify_all()
+        """The consumer is done with a block, so the transfer may go on."""
+        if self._bounded:
+            with self._released:
+                self._released_bytes += self._sizes[number]
+                self._released.notify_all()
 
     def wake(self) -> None:
         self._complete.put(None)
-        with self._room:
-            self._room.notify_all()
+        with self._released:
+            self._released.notify_all()
 
     def _in_window(self, number: int) -> bool:
-        assert self._read_ahead is not None
-        return self._bytes_before[number] - self._released < self._read_ahead
+        return self._bytes_before[number] - self._released_bytes < self._read_ahead
 
-    def _wait_for_window(self, number: int) -> None:
-        with self._room:
-            while not self._in_window(number):
-                self._job.raise_if_cancelled()
-                self._room.wait()
+    def _wait(self, is_ready: Callable[[], bool]) -> None:
+        with self._released:
+            self._released.wait_for(lambda: self._job.stopped or is_ready())
+        self._job.raise_if_cancelled()
 
 
-def _opened_by(count: int, steps: Sequence[Step]) -> list[int]:
-    """For each block, the earliest block with which a step reaches it or any later one."""
+def _opened_by(count: int, reads: Sequence[RangeRead]) -> list[int]:
+    """For each block, the earliest block with which a chunk reaches it or any later one."""
     firsts = list(range(count))
-    for step in steps:
-        for number in step.blocks:
-            firsts[number] = min(firsts[number], step.blocks[0])
+    for filled in (chunk.filled for read in reads for chunk in read.chunks if chunk.filled):
+        first = min(filled)
+        for number in filled:
+            firsts[number] = min(firsts[number], first)
     return list(accumulate(reversed(firsts), min))[::-1]

@@ -1,5 +1,1 @@
-"""Writing checkpoints. `saving` reads top to bottom; `converting` feeds it from another one."""
-
-from .saving import save
-
-__all__ = ["save"]
+"""Writing checkpoints. Start at `saving`. `converting` feeds it from another checkpoint."""

@@ -9,7 +9,8 @@ from itertools import accumulate
 import torch
 
 from streamer.devices import Device, open_device
-from streamer.devices.copies import SMALL_BYTES, copy_all, row_major_bits
+from streamer.devices.copies import SMALL_BYTES, copy_all
+from streamer.devices.tensors import as_tensor, row_major_bits
 from streamer.runtime.job import Job
 from streamer.transfer.pool import Pool
 from streamer.units import align, power_of_two_above
@@ -77,7 +78,7 @@ class Downloads:
         device = self._device_of(tensors[0])
         with self._pool_for(device).borrowed() as buffer:
             with device.copying():
-                packed = device.scratch(nbytes)
+                packed = as_tensor(device.scratch(nbytes))
                 copy_all(
                     (packed[span].view(tensor.dtype).view(tensor.shape), tensor)
                     for span, tensor in zip(spans, tensors, strict=True)

@@ -3,22 +3,24 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-import torch
-
 from streamer.devices import HOST
-from streamer.devices.host import host_bytes
+from streamer.devices.memory import Memory
+from streamer.dtypes import DType
 from streamer.formats.index import Checksum, TensorEntry
 from streamer.planning.blocks import Block, lay_out
+from streamer.planning.plan import Plan
 from streamer.planning.selection import Target
 from streamer.runtime.job import Job
-from streamer.transfer.allocation import Memory
-from streamer.transfer.executor import transfer
+from streamer.transfer.destination import Destination
+from streamer.transfer.executor import execute
 
 from .records import Chunk
 
 
-class Feed:
+class Feed(Destination):
     """Runs of bytes are booked in file order and must not overlap, or the read-ahead would jam."""
+
+    bounded = True
 
     def __init__(self, job: Job, limit: int) -> None:
         self._job = job
@@ -28,7 +30,7 @@ class Feed:
         self._arrived: dict[str, tuple[memoryview, Callable[[], None]]] = {}
         job.add_cleanup(self._arrived.clear)
 
-    def book(self, run: TensorEntry, dtype: torch.dtype) -> Callable[[], Iterator[Chunk]]:
+    def book(self, run: TensorEntry, dtype: DType) -> Callable[[], Iterator[Chunk]]:
         first = len(self._targets)
         for start in range(0, run.nbytes, self._limit):
             nbytes = min(self._limit, run.nbytes - start)
@@ -45,11 +47,10 @@ class Feed:
 
     async def run(self, checks: Sequence[Checksum]) -> None:
         blocks = await self._job.run(lay_out, self._targets)
-        if blocks or checks:
-            await transfer(self._job, blocks, self._receive, checks=checks, bounded=True)
+        await execute(self._job, Plan(self._job.config, blocks, checks), self)
 
-    def _receive(self, block: Block, memory: Memory, release: Callable[[], None]) -> None:
-        data, untaken = host_bytes(memory[0]), len(block.slots)
+    def receive(self, block: Block, memory: list[Memory], release: Callable[[], None]) -> None:
+        data, untaken = HOST.bytes_of(memory[0]).data, len(block.slots)
 
         def taken() -> None:
             nonlocal untaken

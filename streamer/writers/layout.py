@@ -3,9 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-import torch
-
-from streamer.dtypes import dtype_name
+from streamer.dtypes import DType
 from streamer.errors import OptionError, quote
 
 from .records import Record
@@ -35,8 +33,8 @@ def pour(record: Record, draft: Draft, offset: int, *sums: Callable[[memoryview]
         offset += len(data)
 
 
-def unsupported(name: str, dtype: torch.dtype, format: str, fix: str) -> OptionError:
-    return OptionError(f"cannot save {quote(name)}: {format} has no {dtype_name(dtype)}; {fix}")
+def unsupported(name: str, dtype: DType, format: str, fix: str) -> OptionError:
+    return OptionError(f"cannot save {quote(name)}: {format} has no {dtype.name}; {fix}")
 
 
 def require_loadable(what: str, found: int, limit: int) -> None:

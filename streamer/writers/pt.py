@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from streamer.dtypes import dtype_name
+from streamer.devices.tensors import to_torch
 from streamer.formats.hashers import Crc32
-from streamer.formats.index import View
 from streamer.formats.limits import MAX_TABLE_BYTES
 from streamer.formats.pytorch.zip_directory import saved_alignment
+from streamer.regions import View, row_major
 
 from . import zip
 from .layout import Layout, pour, require_loadable, unsupported
-from .records import Member, Record, row_major
+from .records import Member, Record
 from .store import Draft
 
 _TYPED_STORAGES = {
@@ -89,13 +89,13 @@ class _Tensor:
         offset, stride = view or View(0, row_major(shape))
         hooks: OrderedDict[int, object] = OrderedDict()
         key, rest = str(self.number), (offset, shape, stride, False, hooks)
-        if typed := _TYPED_STORAGES.get(dtype):
+        if typed := _TYPED_STORAGES.get(to_torch(dtype)):
             storage = _Storage(("storage", typed, key, "cpu", nbytes // dtype.itemsize))
             return torch._utils._rebuild_tensor_v2, (storage, *rest)
-        if not dtype_name(dtype).startswith(_UNTYPED):
+        if not dtype.name.startswith(_UNTYPED):
             raise unsupported(name, dtype, ".pt", "view it as uint8")
         storage = _Storage(("storage", torch.UntypedStorage, key, "cpu", nbytes))
-        return torch._utils._rebuild_tensor_v3, (storage, *rest, dtype)
+        return torch._utils._rebuild_tensor_v3, (storage, *rest, to_torch(dtype))
 
 
 class _Pickler(pickle.Pickler):

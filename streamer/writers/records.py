@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from streamer.config import Config
-from streamer.formats.index import View
+from streamer.dtypes import DType
+from streamer.regions import View
 from streamer.units import PAGE, MiB
 
 
@@ -28,7 +29,7 @@ class Record(NamedTuple):
     """One run of bytes in a file. Unless the format keeps views, it is one tensor, row-major."""
 
     members: Sequence[Member]
-    dtype: torch.dtype
+    dtype: DType
     nbytes: int
     chunks: Callable[[], Iterator[Chunk]]
     """Called once."""
@@ -37,17 +38,3 @@ class Record(NamedTuple):
 def chunk_limit(config: Config) -> int:
     """Whole pages, so that every chunk holds whole elements."""
     return max(min(8 * MiB, config.staging_bytes // 16) // PAGE, 1) * PAGE
-
-
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1]
-    for size in reversed(shape):
-        strides.append(strides[-1] * max(size, 1))
-    return tuple(reversed(strides[:-1]))
-
-
-def extent(shape: Sequence[int], stride: Sequence[int]) -> int:
-    """The elements from a tensor's first to its last in storage."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))

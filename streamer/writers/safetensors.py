@@ -4,7 +4,6 @@ import json
 import warnings
 from collections.abc import Mapping, Sequence
 
-from streamer.dtypes import dtype_name
 from streamer.errors import OptionError, StreamerWarning, quote
 from streamer.formats.safetensors import checksums
 from streamer.formats.safetensors.reader import MAX_HEADER_BYTES, TORCH_NAMES
@@ -75,7 +74,7 @@ def _field(value: str) -> bytes:
 
 def _describe(record: Record, start: int) -> dict[str, object]:
     name, shape, _ = record.members[0]
-    code = _CODES.get(dtype_name(record.dtype))
+    code = _CODES.get(record.dtype.name)
     if code is None:
         raise unsupported(name, record.dtype, "safetensors", "cast it, or save as .pt")
     if name == "__metadata__":

@@ -4,19 +4,18 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-import torch
-
 from streamer.devices import HOST
-from streamer.devices.host import host_bytes
+from streamer.devices.memory import Bytes
+from streamer.dtypes import DType
 from streamer.errors import BudgetError, quote
 from streamer.formats.index import Checksum, TensorEntry
+from streamer.regions import to_row_major
 from streamer.resolve.rereading import Rereading
 from streamer.runtime.job import Job
 from streamer.sources.base import Source
 
 from .feed import Feed
 from .records import Chunk
-from .tensors import chunks_of
 
 Chunks = Callable[[], Iterator[Chunk]]
 
@@ -34,7 +33,7 @@ class Supply:
         self._last_turn = threading.Event()
         self._last_turn.set()
 
-    def book(self, run: TensorEntry, dtype: torch.dtype) -> Chunks:
+    def book(self, run: TensorEntry, dtype: DType) -> Chunks:
         if run.view is None:
             return self._bytes_of(run, dtype)
         raw = self._bytes_of(run, run.dtype)
@@ -47,7 +46,7 @@ class Supply:
     async def run(self) -> None:
         await self._feed.run([*_covering(self._checks, self._rereadings), *self._rereadings])
 
-    def _bytes_of(self, run: TensorEntry, dtype: torch.dtype) -> Chunks:
+    def _bytes_of(self, run: TensorEntry, dtype: DType) -> Chunks:
         stop = run.offset + run.nbytes
         if not run.nbytes:
             return lambda: iter(())
@@ -63,7 +62,7 @@ class Supply:
     def _in_turn(
         self,
         run: TensorEntry,
-        dtype: torch.dtype,
+        dtype: DType,
         raw: Chunks,
         previous: threading.Event,
         own: threading.Event,
@@ -79,32 +78,43 @@ class Supply:
         yield from self._reordered(run, dtype, raw)
         own.set()
 
-    def _reordered(self, run: TensorEntry, dtype: torch.dtype, raw: Chunks) -> Iterator[Chunk]:
+    def _reordered(self, run: TensorEntry, dtype: DType, raw: Chunks) -> Iterator[Chunk]:
         """A strided view's first row may end at its last byte, so it is held whole."""
         assert run.view is not None
         memory = HOST.allocate(run.nbytes)
-        rest = host_bytes(memory)
+        rest = memory.data
         for chunk in raw():
             rest[: len(chunk.data)] = chunk.data
             rest = rest[len(chunk.data) :]
-        values = memory.view(run.dtype).as_strided(run.shape, run.view.stride)
-        yield from chunks_of(values, self._limit, dtype)
+        region = to_row_major(0, run.shape, run.view, run.dtype.itemsize)
+        whole = range(region.nbytes)
+        for start in whole[:: self._limit]:
+            rows = HOST.read_strided(memory, region, whole[start : start + self._limit])
+            yield _cast(rows, run.dtype, dtype)
+
+
+def _cast(memory: Bytes, stored: DType, final: DType) -> Chunk:
+    if stored is final:
+        return Chunk(memory.data)
+    result = HOST.allocate(len(memory) // stored.itemsize * final.itemsize)
+    HOST.scatter([(memory, [(0, len(memory), (stored, final), [result])])])
+    return Chunk(result.data)
 
 
 def _read_again(
-    run: TensorEntry, dtype: torch.dtype, limit: int, check: Checksum | None
+    run: TensorEntry, dtype: DType, limit: int, check: Checksum | None
 ) -> Iterator[Chunk]:
     """Bytes that an earlier record holds too, as for a tied tensor."""
     witness = check.hasher() if check else None
     with run.source.reader(run.offset, run.nbytes) as reader:
         for start in range(0, run.nbytes, limit):
             memory = HOST.allocate(min(limit, run.nbytes - start))
-            reader.fill([host_bytes(memory)])
+            reader.fill([memory.data])
             if witness:
-                witness.update(host_bytes(memory))
+                witness.update(memory.data)
                 if start + limit >= run.nbytes:
                     witness.digest()
-            yield Chunk(host_bytes(memory.view(run.dtype).to(dtype)))
+            yield _cast(memory, run.dtype, dtype)
 
 
 def _covering(checks: Sequence[Checksum], rereadings: Sequence[Checksum]) -> list[Checksum]:

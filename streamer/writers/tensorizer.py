@@ -9,7 +9,6 @@ from itertools import accumulate
 
 import numpy as np
 
-from streamer.dtypes import dtype_name
 from streamer.errors import OptionError, StreamerWarning, quote, quote_all
 from streamer.formats.hashers import Crc32, primed
 from streamer.formats.limits import MAX_TABLE_BYTES
@@ -92,7 +91,7 @@ class TensorizerLayout(Layout):
             return _LONG_VERSION
         if self._cipher:
             return _ENCRYPTED_VERSION
-        plain = all(dtype_name(record.dtype) in _NUMPY_HAS for record in self.records)
+        plain = all(record.dtype.name in _NUMPY_HAS for record in self.records)
         return _PLAIN_VERSION if plain else _OPAQUE_VERSION
 
     def _index_entry(self, number: int) -> bytes:
@@ -122,7 +121,7 @@ class TensorizerLayout(Layout):
 
 def _warn_if_unreadable(records: Sequence[Record]) -> None:
     empty = [record for record in records if not record.nbytes]
-    if names := [r.members[0].name for r in empty if dtype_name(r.dtype) not in _NUMPY_HAS]:
+    if names := [r.members[0].name for r in empty if r.dtype.name not in _NUMPY_HAS]:
         warnings.warn(
             "streamer will load this file, but tensorizer 2.12 fails on empty tensors of a dtype "
             f"that numpy lacks, even in its own files; for its sake, cast {quote_all(names, 3)}",
@@ -159,7 +158,7 @@ def _describe(record: Record) -> bytes:
 
 
 def _dtype_code(record: Record) -> str:
-    name = dtype_name(record.dtype)
+    name = record.dtype.name
     if name in _NUMPY_HAS:
         return np.dtype(name).str
     if not name.startswith(_OPAQUE):

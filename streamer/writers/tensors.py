@@ -5,13 +5,14 @@ from functools import partial
 
 import torch
 
-from streamer.devices.copies import row_major_bits
-from streamer.devices.host import host_bytes
+from streamer.devices import HOST
+from streamer.devices.tensors import row_major_bits
+from streamer.dtypes import from_torch
 from streamer.errors import OptionError, quote
-from streamer.formats.index import View
+from streamer.regions import View, extent
 
 from .downloads import Downloads
-from .records import Chunk, Member, Record, extent
+from .records import Chunk, Member, Record
 
 
 def checked(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -61,8 +62,8 @@ def records_of(
         if whole.is_cuda:
             chunks = downloads.book(list(_pieces(whole, limit)))
         else:
-            chunks = partial(chunks_of, whole, limit, whole.dtype)
-        records.append(Record(members, whole.dtype, whole.nbytes, chunks))
+            chunks = partial(chunks_of, whole, limit)
+        records.append(Record(members, from_torch(whole.dtype), whole.nbytes, chunks))
     return records
 
 
@@ -80,11 +81,11 @@ def _whole_of(group: dict[str, torch.Tensor]) -> tuple[torch.Tensor, list[Member
     ]
 
 
-def chunks_of(tensor: torch.Tensor, limit: int, dtype: torch.dtype) -> Iterator[Chunk]:
+def chunks_of(tensor: torch.Tensor, limit: int) -> Iterator[Chunk]:
     """The values, in row-major order, of a tensor that is not on a GPU."""
     for piece in _pieces(tensor, limit):
-        piece = row_major_bits(piece.to(dtype))
-        yield Chunk(host_bytes(piece.cpu()), piece if is_on_gpu(piece) else None)
+        piece = row_major_bits(piece)
+        yield Chunk(HOST.bytes_of(piece.cpu()).data, piece if is_on_gpu(piece) else None)
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:

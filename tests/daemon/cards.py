@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from streamer import devices
 from streamer.devices import cuda, memory, vmm
 from streamer.errors import DeviceError
 from streamer.units import GiB, align
@@ -44,7 +43,6 @@ def install(patch, uuids, on_context):
         mapping = memory.map_shared(fd, size) if writable else memory.map_private(fd, size, keep)
         return torch.from_numpy(mapping)
 
-    patch.setattr(devices, "CudaDevice", Card)
     patch.setattr(cuda, "CudaDevice", Card)
     patch.setattr(cuda, "gpu_count", lambda: len(uuids))
     patch.setattr(cuda, "gpu_uuid", uuids.__getitem__)

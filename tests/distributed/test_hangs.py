@@ -48,7 +48,7 @@ def test_a_call_that_blocks_is_given_up_in_time_and_aborted(monkeypatch, store_h
         started = time.monotonic()
         ranks = Ranks(job, Group(handle, LateDevice()))
         with pytest.raises(Stopped):
-            ranks.share(b"plan")
+            ranks.all_gather(b"plan")
         ranks.leave(job.failure)
         job.close()
         assert time.monotonic() - started < 2.4 + 1.5  # With slack for a loaded machine.

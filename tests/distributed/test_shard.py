@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 import streamer
 from streamer import Config, Shard
+from streamer.dtypes import UINT8, from_torch
 from streamer.errors import OptionError
-from streamer.formats.index import Index, TensorEntry, View
+from streamer.formats.index import Index, TensorEntry
 from streamer.loading import pipeline
 from streamer.loading.options import parse_options
+from streamer.regions import View
 from streamer.runtime.bridge import run_blocking
 from streamer.sources.base import Reader, Source
 from tests.distributed.pieces import DIMS, pieces_of, views
@@ -175,8 +177,10 @@ def test_any_view_at_any_offset(axes, dtype, data):
     storage = random_tensor((first + sum((n - 1) * step for n, step in axes) + 1,), dtype)
     source = Memory(bytes(pad) + storage.view(torch.uint8).numpy().tobytes())
     entries = [
-        TensorEntry("view", dtype, shape, source, pad, storage.nbytes, View(first, stride)),
-        TensorEntry("bytes", torch.uint8, (storage.nbytes,), source, pad, storage.nbytes),
+        TensorEntry(
+            "view", from_torch(dtype), shape, source, pad, storage.nbytes, View(first, stride)
+        ),
+        TensorEntry("bytes", UINT8, (storage.nbytes,), source, pad, storage.nbytes),
     ]
     size = data.draw(st.integers(1, 5))
     dims = {"view": data.draw(st.integers(0, len(shape) - 1)), "bytes": 0}

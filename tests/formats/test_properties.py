@@ -6,12 +6,11 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import streamer
-from streamer.dtypes import dtype_named
 from streamer.formats.safetensors.reader import TORCH_NAMES
 from tests.formats.writers import SUMMED, WRITERS, key_for, legacy, pickled, writable
 from tests.rigs.tensors import assert_identical, random_tensor
 
-SAFETENSORS = [dtype for name in TORCH_NAMES.values() if (dtype := dtype_named(name))]
+SAFETENSORS = [dtype for name in TORCH_NAMES.values() if (dtype := getattr(torch, name, None))]
 TORCH = [*SAFETENSORS, torch.complex128, torch.complex32]
 TENSORIZER = [dtype for dtype in TORCH if "float4" not in str(dtype)]
 DTYPES = {"safetensors": SAFETENSORS, "summed": SAFETENSORS}

@@ -7,7 +7,7 @@ import torch
 
 import streamer
 from streamer.devices import cuda
-from streamer.resident.segments import prove_gpu_sharing
+from streamer.resident.gpu import prove_gpu_sharing
 from tests.rigs.processes import run_python, start_daemon, wait_until
 from tests.rigs.tensors import assert_identical, random_tensor, write
 from tests.standin import counters

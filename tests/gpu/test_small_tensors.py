@@ -6,7 +6,7 @@ from torch import nn
 
 import streamer
 from streamer import Shard
-from streamer.dtypes import BITS
+from streamer.devices.tensors import BITS
 from tests.distributed.pieces import pieces_of, views
 from tests.rigs.tensors import assert_identical, cast, random_tensor, write
 from tests.standin import counters

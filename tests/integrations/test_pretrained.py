@@ -1,11 +1,11 @@
 """`from_pretrained`, against transformers' own loader."""
 
 import gc
+import weakref
 
 import pytest
 import torch
 import transformers
-from torch.multiprocessing.reductions import StorageWeakRef
 
 import streamer
 from streamer.devices import HOST
@@ -347,11 +347,11 @@ def test_the_inputs_of_a_conversion_are_freed(tmp_path, monkeypatch):
 
     def watched(device, nbytes):
         block = allocate(device, nbytes)
-        blocks.append((StorageWeakRef(block.untyped_storage()), nbytes))
+        blocks.append((weakref.ref(block if block.base is None else block.base), nbytes))
         return block
 
     monkeypatch.setattr(type(HOST), "allocate", watched)
     model = streamer.from_pretrained(folder)
     gc.collect()
-    kept = sum(nbytes for storage, nbytes in blocks if not storage.expired())
+    kept = sum(nbytes for storage, nbytes in blocks if storage() is not None)
     assert 0 < kept < sum(parameter.nbytes for parameter in model.parameters()) / 10

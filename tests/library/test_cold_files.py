@@ -127,7 +127,7 @@ def test_a_file_system_that_refuses_mmap(checkpoint, tensors, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENODEV, "No such device")
 
-    monkeypatch.setattr("streamer.devices.memory.map_private", refuse)
+    monkeypatch.setattr("streamer.sources.local.map_private", refuse)
     with pytest.warns(streamer.StreamerWarning, match="cannot be mapped"):
         assert_identical(streamer.load(checkpoint, mmap=True), tensors)
 

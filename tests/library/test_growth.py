@@ -1,12 +1,12 @@
 import threading
 
 import streamer
-from streamer.transfer.growth import Growth
+from streamer.transfer.scheduler import ConcurrencyController
 from tests.rigs.tensors import write_sparse
 
 
 def settle(rate_per_reader):
-    growth = Growth(readers=32, most=128)
+    growth = ConcurrencyController(readers=32, most=128)
     for _ in range(1000):
         growth.after_read(1 << 24, (1 << 24) / rate_per_reader(growth.readers))
     return growth.readers

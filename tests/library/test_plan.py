@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 import streamer
 from streamer import Config
+from streamer.devices.tensors import to_torch
+from streamer.dtypes import from_torch
 from streamer.formats.index import Checksum, Index, TensorEntry
 from streamer.loading import pipeline
 from streamer.loading.options import parse_options
@@ -48,7 +50,9 @@ class MemoryReader(Reader):
 
 
 def entry(source, number, offset, count, dtype=torch.uint8):
-    return TensorEntry(f"t{number}", dtype, (count,), source, offset, count * dtype.itemsize)
+    return TensorEntry(
+        f"t{number}", from_torch(dtype), (count,), source, offset, count * dtype.itemsize
+    )
 
 
 def check(source, start, stop, always=True, digest=None):
@@ -65,7 +69,9 @@ def load(entries, checks=(), **options):
 
 def value(entry):
     raw = list(DATA[entry.offset : entry.offset + entry.nbytes])
-    return torch.tensor(raw or [0] * 8, dtype=torch.uint8).view(entry.dtype)[: entry.shape[0]]
+    return torch.tensor(raw or [0] * 8, dtype=torch.uint8).view(to_torch(entry.dtype))[
+        : entry.shape[0]
+    ]
 
 
 offsets = st.integers(0, 100_000)

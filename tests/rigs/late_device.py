@@ -11,7 +11,7 @@ import weakref
 
 import torch
 
-from streamer.devices import Device
+from streamer.devices.accelerator import Accelerator
 from streamer.devices.memory import address_of
 from streamer.devices.pinned import Demand, PinnedPool
 
@@ -45,10 +45,7 @@ class _AllOf(list):
             event.synchronize()
 
 
-class LateDevice(Device):
-    alignment = 256
-    is_host = False
-
+class LateDevice(Accelerator):
     def __init__(self, name="late:0", capacity=1 << 40, delay=0.002, fail_at=None):
         self.name = name
         self.capacity = capacity
@@ -112,7 +109,7 @@ class LateDevice(Device):
 
     def scatter(self, chunks):
         """A copy for each chunk, however the worker happened to batch them."""
-        return _AllOf([Device.scatter(self, [chunk]) for chunk in chunks])
+        return _AllOf([Accelerator.scatter(self, [chunk]) for chunk in chunks])
 
     def drain(self):
         for thread in self._threads:

@@ -8,9 +8,9 @@ import pytest
 
 import streamer
 from streamer.errors import FormatError, NotAllowedError, OptionError
-from streamer.loading.options import parse_options
 from streamer.resolve.resolver import resolve
 from streamer.runtime.job import open_job
+from streamer.spec import LoadSpec
 from streamer_app.loading.allow import AllowGuard
 from tests.rigs.origin import start_origin
 from tests.rigs.tensors import write, write_sharded
@@ -19,7 +19,7 @@ from tests.rigs.tensors import write, write_sharded
 def names_in(source, *prefixes):
     async def open_index():
         async with open_job(streamer.Config(), AllowGuard([str(p) for p in prefixes])) as job:
-            return {e.name for e in (await resolve(job, [str(source)], parse_options({}))).entries}
+            return {e.name for e in (await resolve(job, [str(source)], LoadSpec())).entries}
 
     return asyncio.run(open_index())
 

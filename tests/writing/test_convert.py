@@ -9,10 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 import streamer
-from streamer.loading.options import parse_options
 from streamer.units import MiB
-from streamer.writers.converting import convert
-from streamer.writers.request import parse_request
 from streamer_app.cli import cli
 from tests.rigs.processes import run_python
 from tests.rigs.tensors import assert_identical, cast, write, write_sharded, write_sparse
@@ -50,8 +47,7 @@ def test_views_and_ties_from_torch(tmp_path, suffix, dtype, staging):
     tensors["nothing"] = torch.empty(0, 3, dtype=torch.int8)
     source, path = tmp_path / "a.pt", tmp_path / f"b{suffix}"
     torch.save(tensors, source)
-    request = parse_request(path, config=streamer.Config(staging_bytes=staging))
-    convert([str(source)], parse_options({"dtype": dtype, "verify": True}), request)
+    streamer.convert(source, path, dtype=dtype, config=streamer.Config(staging_bytes=staging))
     got = read(path)
     assert_identical(got, cast(tensors, dtype) if dtype else tensors)
     assert (got["base"].data_ptr() == got["tied"].data_ptr()) == (suffix == ".pt")
@@ -133,9 +129,6 @@ def test_memory_is_bounded_for_one_huge_tensor(tmp_path, minio):
     script = """
         import os, sys, torch, streamer
         from streamer.devices.capacity import resident_memory
-        from streamer.loading.options import parse_options
-        from streamer.writers.converting import convert
-        from streamer.writers.request import parse_request
 
         source, folder, bucket = sys.argv[1:]
         config = streamer.Config(staging_bytes=16 << 20, chunk_bytes=5 << 20)
@@ -143,7 +136,7 @@ def test_memory_is_bounded_for_one_huge_tensor(tmp_path, minio):
         streamer.save({"warm": torch.ones(9, 9).t()}, f"{bucket}/warm.pt")
         before = resident_memory().now
         for path in (f"{folder}/m.pt", f"{bucket}/m.safetensors"):
-            convert([source], parse_options({}), parse_request(path, config=config))
+            streamer.convert(source, path, verify=False, config=config)
         strided = {"a": torch.ones(1 << 10).expand(2, 1 << 15, -1)}
         streamer.save(strided, f"{folder}/m.tensors", key=bytes(32), config=config)
         print(resident_memory().high_water - before)
@@ -156,9 +149,7 @@ def test_memory_is_bounded_for_one_huge_tensor(tmp_path, minio):
 
 
 def converted(source, path, **settings):
-    config = streamer.Config(**settings)
-    options = parse_options({"verify": True, "config": config})
-    return convert([str(source)], options, parse_request(path, config=config))
+    return streamer.convert(source, path, config=streamer.Config(**settings))
 
 
 @pytest.mark.parametrize("reading", [0, 1])

@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from streamer.dtypes import CASTABLE, dtype_named
+from streamer.dtypes import CASTABLE, DTYPES, UINT8, DType, dtype_named
 from streamer.formats.elements import Change
-from streamer.formats.index import View
 from streamer.formats.limits import (
     MAX_RANK,
     MAX_TENSORS,
@@ -16,35 +13,36 @@ from streamer.formats.limits import (
     is_shape,
     past_limit,
 )
+from streamer.regions import View
 from streamer.runtime.job import Job
 from streamer.sources.base import Source
 
 from .unpickler import Node, PickleError
 
 _STORAGE_DTYPES = {
-    "torch.storage.UntypedStorage": torch.uint8,
+    "torch.storage.UntypedStorage": UINT8,
     **{
-        f"{module}.{name}Storage": dtype
+        f"{module}.{name}Storage": DTYPES[dtype]
         for module in ("torch", "torch.cuda")
         for name, dtype in {
-            "Float": torch.float32,
-            "Double": torch.float64,
-            "Half": torch.float16,
-            "BFloat16": torch.bfloat16,
-            "Long": torch.int64,
-            "Int": torch.int32,
-            "Short": torch.int16,
-            "Char": torch.int8,
-            "Byte": torch.uint8,
-            "Bool": torch.bool,
-            "ComplexFloat": torch.complex64,
-            "ComplexDouble": torch.complex128,
+            "Float": "float32",
+            "Double": "float64",
+            "Half": "float16",
+            "BFloat16": "bfloat16",
+            "Long": "int64",
+            "Int": "int32",
+            "Short": "int16",
+            "Char": "int8",
+            "Byte": "uint8",
+            "Bool": "bool",
+            "ComplexFloat": "complex64",
+            "ComplexDouble": "complex128",
             # Only so that a quantized tensor gets as far as being refused by name.
-            "QInt8": torch.uint8,
-            "QUInt8": torch.uint8,
-            "QInt32": torch.int32,
-            "QUInt4x2": torch.uint8,
-            "QUInt2x4": torch.uint8,
+            "QInt8": "uint8",
+            "QUInt8": "uint8",
+            "QInt32": "int32",
+            "QUInt4x2": "uint8",
+            "QUInt2x4": "uint8",
         }.items()
     },
 }
@@ -78,7 +76,7 @@ class Global:
 @dataclass(slots=True)
 class Storage:
     key: str
-    dtype: torch.dtype
+    dtype: DType
     nbytes: int
     window: tuple[int, int] | None
     """The oldest files have storages that are a part of another: an element offset and count."""
@@ -87,7 +85,7 @@ class Storage:
 @dataclass(slots=True)
 class Tensor:
     storage: Storage
-    dtype: torch.dtype
+    dtype: DType
     shape: tuple[int, ...]
     nbytes: int
     """How much of the storage it holds on to: all its whole elements, or none if it is empty."""
@@ -112,8 +110,8 @@ class TorchVocabulary:
             raise past_limit(self._source, "its pickle's opcode count", None, limit)
 
     def find(self, name: str) -> object:
-        if name.startswith("torch.") and name[6:7] != "q" and (dtype := dtype_named(name)):
-            return dtype  # Not a quantized one, whose bytes mean nothing without their scales.
+        if name.startswith("torch.") and (dtype := dtype_named(name)):
+            return dtype
         if name not in _ALLOWED:
             self.foreign[name] = None
             self.spend(len(name))
@@ -185,7 +183,7 @@ def _tensor(version: int, arguments: tuple[Any, ...]) -> Tensor:
         raise PickleError("a tensor has no storage, or the wrong number of fields")
     storage, offset, shape, stride = arguments[:4]
     dtype = arguments[6] if version == 3 else storage.dtype
-    if not isinstance(dtype, torch.dtype):
+    if not isinstance(dtype, DType):
         found = dtype.name if type(dtype) is Global else type(dtype).__name__
         raise PickleError(f"a tensor has the dtype {found[:100]!r}, which this torch lacks")
     if not (is_shape(shape) and type(stride) is tuple and len(stride) == len(shape)):
@@ -210,7 +208,7 @@ def _tensor(version: int, arguments: tuple[Any, ...]) -> Tensor:
     return Tensor(storage, dtype, tuple(shape), whole * dtype.itemsize, view, change)
 
 
-def _change(metadata: object, dtype: torch.dtype) -> Change:
+def _change(metadata: object, dtype: DType) -> Change:
     """torch conjugates and negates lazily, by a bit that it saves beside the unchanged bytes."""
     if metadata is None:
         return _PLAIN

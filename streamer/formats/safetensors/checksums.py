@@ -10,9 +10,7 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-import torch
-
-from streamer.dtypes import dtype_name
+from streamer.dtypes import DType
 from streamer.errors import IntegrityError, quote
 from streamer.formats.index import Checksum, Hasher, TensorEntry
 from streamer.sources.base import Source
@@ -27,7 +25,7 @@ class Summed(NamedTuple):
     """A tensor as torch sees it, with the digest of its bytes in the file."""
 
     name: str
-    dtype: torch.dtype
+    dtype: DType
     shape: tuple[int, ...]
     digest: bytes
 
@@ -74,6 +72,6 @@ def checks_for(source: Source, value: str, entries: Sequence[TensorEntry]) -> li
 
 def _table_digest(ordered: Iterable[Summed | TensorEntry]) -> bytes:
     table = hasher()
-    rows = [[tensor.name, dtype_name(tensor.dtype), tensor.shape] for tensor in ordered]
+    rows = [[tensor.name, tensor.dtype.name, tensor.shape] for tensor in ordered]
     table.update(memoryview(json.dumps(rows, separators=(",", ":")).encode()))
     return table.digest()

@@ -6,13 +6,12 @@ from itertools import accumulate, repeat
 from operator import attrgetter
 from typing import Any
 
-from streamer.dtypes import dtype_named
+from streamer.dtypes import DTYPES
 from streamer.errors import FormatError, quote
 from streamer.formats.index import Index, TensorEntry
 from streamer.formats.limits import MAX_TENSORS, is_shape, past_limit
 from streamer.formats.reading import Reading, truncated
-from streamer.runtime.collector import collector_paused
-from streamer.runtime.records import records
+from streamer.runtime.collector import collector_paused, named_tuples
 from streamer.sources.base import Source
 
 from . import checksums
@@ -44,7 +43,7 @@ TORCH_NAMES = {
     "F8_E8M0": "float8_e8m0fnu",
     "F4": "float4_e2m1fn_x2",
 }
-_DTYPES = {code: dtype for code, name in TORCH_NAMES.items() if (dtype := dtype_named(name))}
+_DTYPES = {code: DTYPES[name] for code, name in TORCH_NAMES.items()}
 
 # JSON objects are parsed as tuples of pairs: duplicate keys stay visible, at no cost per tensor.
 _Pairs = tuple[tuple[str, Any], ...]
@@ -115,8 +114,8 @@ def _compact(source: Source, header: bytes) -> _Contents | None:
     ):
         return None
     offsets = map(base.__add__, starts)
-    rows = (names, dtypes, shapes, repeat(source), offsets, sizes, repeat(None))
-    return metadata, records(TensorEntry, *rows)
+    rows = (names, dtypes, shapes, repeat(source), offsets, sizes, repeat(None), repeat(()))
+    return metadata, named_tuples(TensorEntry, *rows)
 
 
 def _top_level(source: Source, header: bytes) -> tuple[dict[str, str], dict[str, Any]]:
@@ -169,10 +168,9 @@ def _entry(source: Source, name: str, pairs: Any, base: int) -> TensorEntry:
     if not valid:
         raise _bad(source, f"tensor {quote(name)} lacks a valid name, dtype, shape or offsets")
     if dtype is None:
-        fix = "upgrade torch" if code in TORCH_NAMES else "convert it with the tool that wrote it"
         raise FormatError(
             f"{source.name}: tensor {quote(name)} has the dtype {quote(code)}, "
-            f"which this torch does not have; {fix}"
+            "which this torch does not have; convert it with the tool that wrote it"
         )
     if code == "F4":  # torch packs two values into each element.
         if not shape or shape[-1] % 2:

@@ -4,9 +4,7 @@ import json
 from functools import lru_cache
 from typing import NamedTuple
 
-import torch
-
-from streamer.dtypes import dtype_named
+from streamer.dtypes import DType, dtype_named
 from streamer.errors import quote
 from streamer.formats.limits import MAX_NESTING, MAX_RANK, is_shape
 from streamer.formats.reading import Fields
@@ -30,7 +28,7 @@ class Row(NamedTuple):
     """A tensor as the index lists it."""
 
     name: str
-    dtype: torch.dtype
+    dtype: DType
     shape: tuple[int, ...]
     big_endian: bool
     header: int
@@ -147,12 +145,12 @@ def _name(raw: bytes) -> str:
 
 
 @lru_cache(64)
-def _dtype(code: bytes) -> torch.dtype | None:
+def _dtype(code: bytes) -> DType | None:
     """From numpy's spelling, which torch's follows where numpy lacks the type."""
     numpy, _, opaque = code.decode(errors="replace").partition("\0")
     if numpy[:1] not in ("<", ">", "|"):
         return None
     if not opaque:
         return dtype_named(_NUMPY_NAMES.get(numpy[1:], ""))
-    dtype = None if opaque.removeprefix("torch.").startswith("q") else dtype_named(opaque)
+    dtype = dtype_named(opaque)
     return dtype if dtype and numpy[1:] == f"V{dtype.itemsize}" else None

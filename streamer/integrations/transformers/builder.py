@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from streamer.devices import HOST, Device
-from streamer.dtypes import CASTABLE
 from streamer.errors import FormatError, OptionError, quote
-from streamer.loading.options import Options
 
 from .switches import BUILT_IN, asks_for_kernels, hub_kernels, no_progress_bar, no_warm_up, silenced
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+"""The dtypes that a load casts."""
 Built = tuple["PreTrainedModel", dict[str, Any]]
 """A model, and transformers' account of its missing and misshapen weights."""
 
@@ -51,18 +50,18 @@ _building = threading.Lock()
 
 
 class Planned(str):
-    """A device in a rehearsal. transformers takes it for `meta`, and so allocates nothing."""
+    """A device in a dry run. transformers takes it for `meta`, and so allocates nothing."""
 
-    device: Device
+    device: Any
 
-    def __new__(cls, device: Device) -> "Planned":
+    def __new__(cls, device: Any) -> "Planned":
         planned = super().__new__(cls, "meta")
         planned.device = device
         return planned
 
 
 @dataclass
-class Recipe:
+class ModelBuilder:
     folder: Path
     model_class: Any
     config: Any
@@ -72,44 +71,43 @@ class Recipe:
 
     @cached_property
     def quantised(self) -> bool:
-        """transformers ignores a method that it does not know, and so the weights' scales."""
+        """Whether transformers will use a quantiser. It ignores a method that it does not know."""
         from transformers.quantizers.auto import AutoHfQuantizer
 
         stored = getattr(self.config.get_text_config(decoder=True), "quantization_config", None)
         stored = stored or getattr(self.config, "quantization_config", None)
         if stored and isinstance(stored, dict):
-            with _building, silenced(), self._blaming_values(*_BAD_VALUES):
+            with _building, silenced(), self._map_errors(*_BAD_VALUES):
                 stored = cast(Any, AutoHfQuantizer).supports_quant_method(stored)
         return bool(stored or self.arguments.get("quantization_config"))
 
     @property
-    def places(self) -> bool:
-        """transformers chooses the devices."""
+    def has_device_map(self) -> bool:
         return self.arguments.get("device_map") is not None
 
-    def settle_devices(self) -> dict[str, Any]:
+    def resolve_device_map(self) -> dict[str, Any]:
         """Work the `device_map` out now, before the weights take the memory that it goes by."""
         from transformers.integrations import accelerate
 
-        with self._blaming_values(*_BAD_VALUES):
+        with self._map_errors(*_BAD_VALUES):
             device_map = accelerate.check_and_set_device_map(self.arguments["device_map"])
         if isinstance(device_map, str) and not self.quantised:
-            empty, _ = self.rehearse({}, {"": HOST})
+            empty, _ = self.dry_run({}, {"": "cpu"})
             most = self.arguments.get("max_memory")
-            with self._blaming_values(*_BAD_VALUES):
+            with self._map_errors(*_BAD_VALUES):
                 device_map = accelerate._get_device_map(empty, device_map, most, None)
         if not isinstance(device_map, dict):
             return {}  # A quantiser has a say in it.
         self.arguments["device_map"] = device_map
         return device_map
 
-    def settle_dtype(self, stored: Iterable[torch.dtype]) -> None:
+    def resolve_dtype(self, stored: Iterable[torch.dtype]) -> None:
         """As transformers does: the caller's, else the config's, else the checkpoint's first."""
-        first = next((dtype for dtype in stored if dtype in CASTABLE), torch.float32)
+        first = next((dtype for dtype in stored if dtype in FLOATS), torch.float32)
         self.dtype = self.dtype or self.config.dtype or first
 
-    def rehearse(
-        self, state: Mapping[str, object], devices: Mapping[str, Device] | None = None
+    def dry_run(
+        self, state: Mapping[str, object], devices: Mapping[str, Any] | None = None
     ) -> Built:
         """Build from tensors on `meta`, without the steps that need a real device.
 
@@ -120,20 +118,20 @@ class Recipe:
             arguments["device_map"] = {name: Planned(it) for name, it in devices.items()}
         # Nothing is allocated or read here, so these too come from the config's values.
         faults = (*_BAD_VALUES, ArithmeticError, AssertionError, LookupError, RuntimeError)
-        with _building, silenced(), self._blaming_values(*faults):
+        with _building, silenced(), self._map_errors(*faults):
             return self._call(state, arguments | {"use_kernels": False})
 
     def build(self, state: Mapping[str, object]) -> Built:
         arguments = self.arguments
         if arguments.get("use_kernels") is None:  # transformers would take that for a yes.
             arguments = arguments | {"use_kernels": arguments.get("kernel_config") is not None}
-        with _building, no_progress_bar(), no_warm_up(), self._blaming_values(*_BAD_VALUES):
+        with _building, no_progress_bar(), no_warm_up(), self._map_errors(*_BAD_VALUES):
             model, info = self._call(state, arguments)
         model.name_or_path = model.config.name_or_path = str(self.folder)
         return model, info
 
     @contextmanager
-    def _blaming_values(self, *faults: type[Exception]) -> Iterator[None]:
+    def _map_errors(self, *faults: type[Exception]) -> Iterator[None]:
         try:
             yield
         except faults as error:
@@ -179,9 +177,9 @@ def refuse_foreign(arguments: dict[str, Any]) -> None:
             raise OptionError(f"from_pretrained does not take {name}; {fix}")
 
 
-def read_recipe(
-    folder: Path, model_class: Any, options: Options, arguments: dict[str, Any]
-) -> Recipe:
+def builder_for(
+    folder: Path, model_class: Any, dtype: Any, arguments: dict[str, Any]
+) -> ModelBuilder:
     try:
         import transformers
     except ImportError:
@@ -199,7 +197,7 @@ def read_recipe(
         model_class = _named_by(folder, config)
     if model_class.can_generate() and "generation_config" not in rest:
         rest["generation_config"] = _read_generation_config(folder, transformers.GenerationConfig)
-    return Recipe(folder, model_class, config, options.dtype, rest, wants_kernels)
+    return ModelBuilder(folder, model_class, config, dtype, rest, wants_kernels)
 
 
 def _read_config(

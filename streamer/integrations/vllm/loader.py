@@ -1,37 +1,18 @@
 """vLLM's default loader, with its weights streamed and its check of completeness made strict."""
 
 import copy
-import fnmatch
 import os
 import time
 import warnings
-from collections.abc import Generator
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
-from streamer.api.client import Client
-from streamer.api.loading import Named, _stream
-from streamer.arguments import parse_source
-from streamer.config import Config
-from streamer.errors import (
-    FormatError,
-    NotFoundError,
-    OptionError,
-    StreamerWarning,
-    quote,
-    quote_all,
-)
-from streamer.formats.index import Index
-from streamer.loading import pipeline
-from streamer.loading.options import Options, parse_options
-from streamer.runtime.bridge import run_blocking
-from streamer.runtime.job import Job, open_job
-from streamer.sources import locate
-from streamer.urls import redact, scheme_of
+import streamer
+from streamer.errors import FormatError, OptionError, StreamerWarning, quote, quote_all
 
 from .experts import missing_expert_tensors
 
@@ -64,17 +45,12 @@ class StreamerLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def download_model(self, model_config: Any) -> None:
         """Have the daemon hold the model or, without one, check that the source is sound."""
-        self._meet(model_config)
-        source = self.Source(model_config.model, model_config.revision)
-
-        async def prepare() -> None:
-            async with open_job(self._options.config) as job:
-                await self._open(job, source)
-
-        run_blocking(prepare())
+        self._note_model(model_config)
+        with self._open(source := self.Source(model_config.model, model_config.revision)) as opened:
+            self._wanted(opened, source)
 
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Any:
-        self._meet(model_config)
+        self._note_model(model_config)
         return super().get_all_weights(model_config, model)
 
     def track_weights_loading(
@@ -93,51 +69,44 @@ class StreamerLoader(DefaultModelLoader):  # type: ignore[misc]
         except ValueError as error:
             raise FormatError(f"{self._name} is incomplete. {error}; {_WAIVER}") from None
 
-    def _meet(self, model_config: Any) -> None:
+    def _note_model(self, model_config: Any) -> None:
         # `source` stands for the first model only. A draft model, or a reload from another path,
         # comes with these same settings and must not get the first model's weights.
         self._settings.setdefault("model", model_config.model)
         self._experts = model_config.get_num_experts() if model_config.is_moe else 0
 
-    def _get_weights_iterator(self, source: Any) -> Generator[Named, None, None]:
+    def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
         if self.load_config.safetensors_load_strategy == "torchao":
             raise OptionError("torchao's serialised checkpoints need --load-format auto")
         if not self.counter_before_loading_weights:  # type: ignore[has-type]
             self.counter_before_loading_weights = time.perf_counter()
-        for name, tensor in _stream(lambda job: self._open(job, source), self._options):
-            yield source.prefix + name, tensor
-            del tensor  # Or it would outlive its turn while the next is awaited.
+        with self._open(source) as checkpoint:
+            for name, tensor in checkpoint.stream(self._wanted(checkpoint, source)):
+                yield source.prefix + name, tensor
+                del tensor  # Drop it now, or it would stay alive while the next is awaited.
 
-    async def _open(self, job: Job, source: Any) -> Index:
-        """The index, less what this rank does not need."""
-        sources = await job.run(self._sources, job, source)
-        self._name = redact(sources[0])
-        index = await pipeline.open_index(job, sources, self._options)
+    def _open(self, source: Any) -> streamer.Checkpoint:
+        path = source.model_or_path
+        if "source" in self._settings and path == self._settings["model"]:
+            path = self._settings["source"]
+        elif not os.path.exists(path) and "://" not in path:
+            path = f"hf://{path}@{source.revision}" if source.revision else f"hf://{path}"
+        inside = f"{source.subfolder}/" if source.subfolder else ""
+        files = [inside + pattern for pattern in source.allow_patterns_overrides or [""]]
+        return streamer.open(path, files=files if any(files) else None, **self._options)
+
+    def _wanted(self, checkpoint: streamer.Checkpoint, source: Any) -> list[str]:
+        """The names of the tensors that this rank needs."""
+        self._name = checkpoint.info.files[0]
         # A draft model that lies within its target's checkpoint needs only a sliver of it.
         unused = source.is_unused_weight
-        entries = [entry for entry in index.entries if not (unused and unused(entry.name))]
+        names = [name for name in checkpoint.info.tensors if not (unused and unused(name))]
         # vLLM counts a layer's experts as loaded once any of them is.
-        names = [entry.name for entry in entries]
         if self.enable_weights_track and (missing := missing_expert_tensors(names, self._experts)):
             raise FormatError(
                 f"{self._name} is incomplete: it lacks {quote_all(missing)}; {_WAIVER}"
             )
-        local = self.local_expert_ids
-        return replace(index, entries=[e for e in entries if not should_skip_weight(e.name, local)])
-
-    def _sources(self, job: Job, source: Any) -> list[str]:
-        path = source.model_or_path
-        if "source" in self._settings and path == self._settings["model"]:
-            sources = parse_source(self._settings["source"])
-        elif os.path.exists(path) or scheme_of(path):
-            sources = [path]
-        else:
-            sources = [f"hf://{path}@{source.revision}" if source.revision else f"hf://{path}"]
-        if source.subfolder:
-            sources = [_within(sources[0], source.subfolder)]
-        if source.allow_patterns_overrides:
-            return _matching(job, sources[0], source.allow_patterns_overrides)
-        return sources
+        return [name for name in names if not should_skip_weight(name, self.local_expert_ids)]
 
 
 def _checked(settings: object) -> dict[str, Any]:
@@ -158,38 +127,17 @@ def _checked(settings: object) -> dict[str, Any]:
     return settings
 
 
-def _options(settings: dict[str, Any]) -> Options:
+def _options(settings: dict[str, Any]) -> dict[str, Any]:
     try:
-        config = Config(**settings.get("config", {}))
+        config = streamer.Config(**settings.get("config", {}))
     except TypeError as error:
         raise OptionError(f'"config" in --model-loader-extra-config: {error}') from None
     # Secrets come from the environment, since vLLM logs its arguments.
     key, via = os.environ.get("STREAMER_KEY"), settings.get("via")
-    return parse_options(
-        {
-            "variant": settings.get("variant"),
-            "verify": settings.get("verify", False),
-            "key": key or None,
-            "via": Client(via, socket=settings.get("socket")) if via else None,
-            "config": config,
-        }
-    )
-
-
-def _within(folder: str, path: str) -> str:
-    base, mark, query = folder.partition("?") if folder.startswith("http") else (folder, "", "")
-    return f"{base.rstrip('/')}/{path}{mark}{query}"
-
-
-def _matching(job: Job, folder: str, patterns: list[str]) -> list[str]:
-    """The files that the first fruitful pattern finds, for a model that names its own."""
-    for pattern in patterns:
-        subfolder, _, glob = pattern.rpartition("/")
-        inside = _within(folder, subfolder) if subfolder else folder
-        try:
-            children = locate(job, inside).children()
-        except NotFoundError:
-            continue
-        if found := sorted(fnmatch.filter([glob] if children is None else children, glob)):
-            return [_within(inside, name) for name in found]
-    raise NotFoundError(f"{redact(folder)} has no file like {quote_all(patterns)}; check the path")
+    return {
+        "variant": settings.get("variant"),
+        "verify": settings.get("verify", False),
+        "key": key or None,
+        "via": streamer.Client(via, socket=settings.get("socket")) if via else None,
+        "config": config,
+    }

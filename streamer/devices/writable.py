@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 
-from streamer.devices import vmm
+from streamer.regions import extent
 
-from .holders import is_plain
+from . import vmm
+from .tensors import is_plain
 
 _ATTACHMENT = re.compile(rb"/(memfd:streamer-model|streamer-\w+\.weights)( \(deleted\))?$")
 
@@ -25,13 +26,13 @@ class Writable:
         """
         if tensor.is_meta or not is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
             return None
-        axes = list(zip(tensor.shape, tensor.stride(), strict=True))
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
         if any(size > 1 and not stride for size, stride in axes):  # Expanded.
             return None
         storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
         if tensor.numel():
-            last = offset + sum((size - 1) * stride for size, stride in axes)
-            if (last + 1) * tensor.itemsize > storage.nbytes():  # Its storage was freed.
+            needed = offset + extent(tensor.shape, tensor.stride())
+            if needed * tensor.itemsize > storage.nbytes():  # Its storage was freed.
                 return None
             # What torch's allocators hand out is resizable, and always writable.
             if not storage.resizable() and self._is_borrowed(tensor):

@@ -1,0 +1,226 @@
+"""The half of the daemon's SDK that makes no tensors. `api.client` adds `attach`."""
+
+import base64
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
+from urllib.parse import quote
+
+from streamer.config import Config
+from streamer.errors import OptionError, StreamerWarning, error_for
+from streamer.runtime.bridge import run_blocking
+from streamer.runtime.job import Job, open_job
+from streamer.runtime.keywords import require_known, shows_keywords
+from streamer.runtime.progress import Progress, listener, parse_progress
+from streamer.stats import Stats
+from streamer.urls import SourceArgument, expand_home, parse_source, scheme_of
+
+from .attach import Grant, request_grant
+from .daemon_api import DaemonApi
+from .status import ModelStatus, status_from_json
+
+if TYPE_CHECKING:
+    import torch
+
+
+T = TypeVar("T")
+
+
+class LoadFields(TypedDict, total=False):
+    name: str | None
+    device: "str | int | torch.device"
+    dtype: "str | torch.dtype | None"
+    variant: str | None
+    include: Iterable[str] | None
+    exclude: Iterable[str] | None
+    verify: bool
+    key: str | bytes | None
+    read_timeout: float | None
+    retries: int | None
+    pin: bool | None
+    wait: bool
+    progress: Progress
+
+
+class DaemonClient:
+    """`BlockingClient` says what each method does."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        socket: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._api = DaemonApi(url, token)
+        self._socket = None if socket is None else os.fspath(socket)
+
+    @shows_keywords(LoadFields, wait=True)
+    async def load(self, source: SourceArgument, **fields: Unpack[LoadFields]) -> ModelStatus:
+        return await self._load(source, fields)
+
+    async def models(self) -> list[ModelStatus]:
+        if not isinstance(bodies := await self._call("GET", "/models"), list):
+            raise self._api.not_a_daemon()
+        return [self._status(body) for body in bodies]
+
+    async def status(self, name: str) -> ModelStatus:
+        return self._status(await self._call("GET", _model_path(name)))
+
+    async def unload(self, name: str, *, force: bool = False) -> None:
+        await self._call("DELETE", _model_path(name) + ("?force=true" if force else ""))
+
+    async def close(self) -> None:
+        """Attached tensors stay valid. Between calls, a client holds no connection."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _load(
+        self, source: SourceArgument, fields: LoadFields, reuse: str | None = None
+    ) -> ModelStatus:
+        fields = fields.copy()
+        progress = parse_progress(fields.pop("progress", None))
+        body = _load_body(source, fields)
+        path = "/load" if reuse is None else f"/load?reuse={reuse}"
+        if not progress:
+            status = self._status(await self._call("POST", path, body))
+        elif not body.get("wait", True):
+            raise OptionError("progress follows a load to its end, so it cannot go with wait=False")
+        else:
+            begun = self._status(await self._call("POST", path, body | {"wait": False}))
+            with listener(progress) as report:
+                status = await self._follow(begun, report)
+        for message in status.warnings:
+            warnings.warn(message, StreamerWarning, stacklevel=1)
+        return status
+
+    async def _call(self, method: str, path: str, body: object = None) -> Any:
+        return await off_loop(lambda job: self._api.call(job, method, path, body))
+
+    async def _follow(self, status: ModelStatus, report: Callable[[Stats], object]) -> ModelStatus:
+        async with open_job(Config()) as job:
+            # Follow it by id, since a later request may take the name.
+            events = self._api.events(job, f"{_model_path(status.id)}/events")
+            job.add_cleanup(events.close)
+            while True:
+                if status.error:
+                    raise error_for(status.error.code, status.error.message)
+                if status.stats:
+                    report(status.stats)
+                if status.state == "ready":
+                    return status
+                latest = self._status(await job.run(next, events))
+                told = tuple(dict.fromkeys(status.warnings + latest.warnings))
+                status = replace(latest, name=status.name, pinned=status.pinned, warnings=told)
+
+    async def _grant(self, name: str, model_id: str | None) -> Grant:
+        return await off_loop(lambda job: self._request_grant(job, name, model_id))
+
+    def _request_grant(self, job: Job, name: str, model_id: str | None) -> Grant:
+        _require_text("name", name)
+        if model_id is not None:
+            _require_text("id", model_id)
+        # Every pod's daemon may advertise the same path, so the socket must be the right one's.
+        path, instance = (self._socket, None) if self._socket else self._advertised_socket(job)
+        token = self._api.token
+        return request_grant(job, path, name=name, id=model_id, token=token, instance=instance)
+
+    def _advertised_socket(self, job: Job) -> tuple[str, str | None]:
+        health = self._api.call(job, "GET", "/healthz")
+        if not isinstance(health, dict) or not isinstance(health.get("socket"), str):
+            raise self._api.not_a_daemon()
+        return health["socket"], health.get("instance")
+
+    def _status(self, body: Any) -> ModelStatus:
+        try:
+            return status_from_json(body)
+        except (TypeError, AttributeError):
+            raise self._api.not_a_daemon() from None
+
+
+class BlockingClient:
+    _async_class: type[DaemonClient] = DaemonClient
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        socket: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._async = self._async_class(url, token, socket)
+
+    @shows_keywords(LoadFields, wait=True)
+    def load(self, source: SourceArgument, **fields: Unpack[LoadFields]) -> ModelStatus:
+        """Make a model resident. The fields are those of `POST /load`, and `progress`.
+
+        Example:
+            >>> client.load("s3://models/llama/", name="llama", dtype="bf16").state
+            'ready'
+        """
+        return run_blocking(self._async.load(source, **fields))
+
+    def models(self) -> list[ModelStatus]:
+        """Every name that the daemon has, with its model's state."""
+        return run_blocking(self._async.models())
+
+    def status(self, name: str) -> ModelStatus:
+        """The state of one model, by its name or its id."""
+        return run_blocking(self._async.status(name))
+
+    def unload(self, name: str, *, force: bool = False) -> None:
+        """Cancel or unload. With clients attached it takes `force`; they keep their tensors."""
+        run_blocking(self._async.unload(name, force=force))
+
+    def close(self) -> None:
+        """Attached tensors stay valid. Between calls, a client holds no connection."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+async def off_loop(call: Callable[[Job], T]) -> T:
+    async with open_job(Config()) as job:
+        return await job.run(call, job)
+
+
+def _require_text(argument: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise OptionError(f"{argument} must be a string, not {type(value).__name__}")
+
+
+def _model_path(name: str) -> str:
+    _require_text("name", name)
+    return f"/models/{quote(name, safe='', errors='replace')}"
+
+
+def _load_body(source: SourceArgument, fields: LoadFields) -> dict[str, Any]:
+    require_known(LoadFields, fields)
+    # Make paths absolute, since the daemon has a working folder and a home of its own.
+    sources = [
+        name if scheme_of(name) else os.path.join(os.getcwd(), expand_home(name))
+        for name in parse_source(source)
+    ]
+    body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+    body["source"] = sources[0] if len(sources) == 1 else sources
+    if isinstance(body.get("device"), int):
+        body["device"] = f"cuda:{body['device']}"
+    for name in body.keys() & {"device", "dtype"}:
+        body[name] = str(body[name])
+    for name in body.keys() & {"include", "exclude"}:
+        many = isinstance(body[name], Iterable) and not isinstance(body[name], str)
+        body[name] = list(body[name]) if many else [body[name]]
+    if isinstance(body.get("key"), bytes):
+        body["key_base64"] = base64.b64encode(body.pop("key")).decode()
+    for name, value in body.items():  # The daemon judges whatever JSON can carry.
+        for item in value if isinstance(value, list) else [value]:
+            if not isinstance(item, str | int | float):
+                raise OptionError(f"{name} cannot be, or hold, a {type(item).__name__}")
+    return body
