@@ -1,4 +1,4 @@
-# The daemon, from the repository's root (see docs/deploy.md):
+# The daemon, from the repository's root (see docs/reference/deploy.md):
 #   docker build -f docker/Dockerfile -t streamer:host --build-arg TORCH_INDEX=... .
 #   docker build -f docker/Dockerfile -t streamer:cuda --build-arg FLAVOR=cuda .
 
@@ -17,7 +17,7 @@ RUN python3 -m venv /opt/streamer \
     && cd /opt/streamer/lib/python3*/site-packages/torch \
     && built=$(python -I -c 'import runpy; print("cuda" if runpy.run_path("version.py")["cuda"] else "host")') \
     && if [ "$built" != "$FLAVOR" ]; then \
-        echo "FLAVOR is $FLAVOR, but this torch is for $built: set TORCH_INDEX (docs/deploy.md)" >&2; \
+        echo "FLAVOR is $FLAVOR, but this torch is for $built: set TORCH_INDEX (docs/reference/deploy.md)" >&2; \
         exit 1; \
     fi \
     && rm -rf include test

@@ -1,4 +1,4 @@
-# The daemon, and a client under another user that attaches to it (see docs/deploy.md).
+# The daemon, and a client under another user that attaches to it (see docs/reference/deploy.md).
 #   TORCH_INDEX=... docker compose -f docker/compose.yaml up
 name: streamer
 

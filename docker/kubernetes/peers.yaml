@@ -1,4 +1,4 @@
-# Replicas that take the weights from one another rather than from the origin (see docs/deploy.md).
+# Replicas that take the weights from one another rather than from the origin (see docs/guides/kubernetes.md).
 apiVersion: v1
 kind: Service
 metadata:

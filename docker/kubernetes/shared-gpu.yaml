@@ -1,4 +1,4 @@
-# A sidecar that holds the weights on the application's own GPU (see docs/deploy.md).
+# A sidecar that holds the weights on the application's own GPU (see docs/reference/deploy.md).
 # A device plugin would give each container a card of its own; a DRA claim gives both the same.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate

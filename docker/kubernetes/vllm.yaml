@@ -1,4 +1,4 @@
-# vLLM beside a native sidecar that holds its weights in host memory (see docs/deploy.md).
+# vLLM beside a native sidecar that holds its weights in host memory (see docs/guides/kubernetes.md).
 apiVersion: apps/v1
 kind: Deployment
 metadata:
