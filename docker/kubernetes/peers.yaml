@@ -1,4 +1,5 @@
-# Replicas that take the weights from one another rather than from the origin (see docs/guides/kubernetes.md).
+# Replicas that take the weights from one another rather than from the origin
+# (see docs/guides/kubernetes.md).
 apiVersion: v1
 kind: Service
 metadata:
