@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 from .errors import OptionError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 _PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
 # The signatures of S3, GCS, CloudFront and Azure, and what each signer adds beside its own.
 _SIGNING = {
@@ -23,6 +24,10 @@ class Origin(NamedTuple):
     scheme: str
     host: str
     port: int
+
+    @property
+    def default_port(self) -> int:
+        return _DEFAULT_PORTS[self.scheme]
 
     @property
     def authority(self) -> str:
@@ -71,10 +76,8 @@ def origin_of(url: str) -> Origin:
     try:
         parts = urlsplit(url)
         host = (parts.hostname or "").encode("idna").decode()
-        if parts.scheme in ("http", "https") and re.fullmatch(r"[\w.:%-]+", host):
-            return Origin(
-                parts.scheme, host, parts.port or (443 if parts.scheme == "https" else 80)
-            )
+        if parts.scheme in _DEFAULT_PORTS and re.fullmatch(r"[\w.:%-]+", host):
+            return Origin(parts.scheme, host, parts.port or _DEFAULT_PORTS[parts.scheme])
     except ValueError:
         pass
     # A password with a bare `/`, `?` or `#` in it is one way to get here.

@@ -1,4 +1,4 @@
-"""HTTP calls to the daemon. (`http.client`, since making an httpx client outlasts an attach.)"""
+"""HTTP calls to the daemon."""
 
 import http.client
 import json
@@ -11,9 +11,10 @@ from typing import Any
 
 from streamer.errors import DaemonError, OptionError, StreamerError, UnreachableError, error_for
 from streamer.runtime.job import Job
-from streamer.urls import origin_of, redact, request_target
+from streamer.urls import origin_of, redact
 
 from . import attach as wire
+from .http_client import NETWORK_ERRORS, DirectConnection
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 
@@ -37,23 +38,23 @@ def _as_token(text: object, subject: str) -> str:
 
 
 class DaemonApi:
-    """Its calls block."""
+    """The JSON API of the daemon at `url`. Calls block."""
 
     def __init__(self, url: str | None, token: str | None) -> None:
         url = url or os.environ.get("STREAMER_URL") or DEFAULT_URL
         self.name = redact(url)
         token = token or read_token(os.environ.get("STREAMER_TOKEN_FILE"))
         self.token = token and _as_token(token, "token")
-        self._origin = origin_of(url)
-        self._prefix = request_target(url).partition("?")[0].rstrip("/")
+        self._url = url
+        self._uses_tls = origin_of(url).scheme == "https"
 
     def call(self, job: Job, method: str, path: str, body: object = None) -> Any:
-        """Waits for as long as the daemon shows signs of life."""
+        """Send a request and parse the reply. Waits as long as the daemon answers `/healthz`."""
         with self._response(job, method, path, body) as response:
             return self._parse(response.read())
 
     def events(self, job: Job, path: str) -> Generator[Any, None, None]:
-        """Server-sent events. The caller knows the last one, so reading past the end fails."""
+        """Server-sent events. The caller stops at the last, so the stream's end is an error."""
         with self._response(job, "GET", path, None) as response:
             for line in response:
                 if line.startswith(b"data:") and line.endswith(b"\n"):
@@ -67,32 +68,26 @@ class DaemonApi:
     def _response(
         self, job: Job, method: str, path: str, body: object
     ) -> Iterator[http.client.HTTPResponse]:
-        scheme, host, port = self._origin
-        kind = http.client.HTTPSConnection if scheme == "https" else http.client.HTTPConnection
-        connection = kind(host, port, timeout=_CONNECT_SECONDS)
+        # TLS's own messages defeat the check for silence, so a load is timed by the TLS proxy.
+        timeout = None if self._uses_tls and body else wire.ANSWER_SECONDS
+        daemon = DirectConnection(job, self._url, connect_timeout=_CONNECT_SECONDS, timeout=timeout)
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         payload = None
         if body is not None:
             payload, headers["Content-Type"] = json.dumps(body).encode(), "application/json"
         try:
-            connection.connect()
-            sock = connection.sock
-            # TLS has messages of its own, which end the quiet. Its proxy keeps the time instead.
-            sock.settimeout(None if scheme == "https" and body else wire.ANSWER_SECONDS)
-            with job.on_cancel(lambda: wire.interrupt(sock)):
-                connection.request(method, self._prefix + path, payload, headers)
-                while path != _HEALTH and wire.stays_quiet(sock):
+            with daemon:
+                daemon.request(method, daemon.prefix + path, payload, headers)
+                while path != _HEALTH and wire.stays_quiet(daemon.sock):
                     self.call(job, "GET", _HEALTH)
-                with connection.getresponse() as response:
+                with daemon.getresponse() as response:
                     if response.status >= 300:
-                        raise self._failure(response.status, response.read())
+                        raise self._map_error(response.status, response.read())
                     yield response
-        except (OSError, http.client.HTTPException) as error:
+        except NETWORK_ERRORS as error:
             raise UnreachableError(
                 f"no daemon answers at {self.name} ({error}); start one with `streamer serve`"
             ) from None
-        finally:
-            connection.close()
 
     def _parse(self, text: bytes) -> Any:
         try:
@@ -100,11 +95,11 @@ class DaemonApi:
         except ValueError:
             raise self.not_a_daemon() from None
 
-    def _failure(self, status: int, text: bytes) -> StreamerError:
+    def _map_error(self, status: int, text: bytes) -> StreamerError:
         try:
             answer = json.loads(text)
             return error_for(answer["code"], answer["message"])
         except (ValueError, KeyError, TypeError):
-            # A proxy says these of a daemon that is down.
+            # A proxy answers with these statuses when the daemon behind it is down.
             kind = UnreachableError if status in (502, 503, 504) else DaemonError
             return kind(f"{self.name} answered HTTP {status}, and not as a daemon would")

@@ -9,10 +9,8 @@ import ssl
 import struct
 import time
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
-from streamer.errors import SourceError
 from streamer.units import KiB
 
 from .openssl import Decryptor, decryptor_for
@@ -147,20 +145,3 @@ class _Incoming(io.RawIOBase):
 
     def tell(self) -> int:
         return self._count
-
-
-def tls_context(ca_bundle: str | None) -> ssl.SSLContext:
-    """Parsing the trusted certificates takes longer than a small load, so loads share the work."""
-    defaults = ssl.get_default_verify_paths()
-    try:
-        paths = [ca_bundle] if ca_bundle else [defaults.cafile, defaults.capath]
-        return _context(ca_bundle, tuple((p, os.stat(p).st_ctime_ns) for p in paths if p))
-    except OSError as error:
-        raise SourceError(f"the CA bundle {ca_bundle} is unusable: {error}") from None
-
-
-@lru_cache(maxsize=4)
-def _context(ca_bundle: str | None, _stamps: object) -> ssl.SSLContext:
-    if ca_bundle and os.path.isdir(ca_bundle):
-        return ssl.create_default_context(capath=ca_bundle)
-    return ssl.create_default_context(cafile=ca_bundle)

@@ -4,6 +4,7 @@ import http.client
 import ipaddress
 import itertools
 import socket
+import ssl
 import threading
 import urllib.request
 from contextlib import suppress
@@ -11,11 +12,12 @@ from functools import partial
 from typing import Any, cast
 
 from streamer.errors import DeniedError, SourceError
+from streamer.protocol.http_client import tls_context
 from streamer.runtime.guard import Guard
 from streamer.runtime.job import Job
 from streamer.urls import Origin
 
-from .connection import Wire, tls_context
+from .connection import Wire
 from .proxies import Proxy, proxy_for
 from .stalls import TransientError, Watch, interruptibly
 
@@ -42,13 +44,18 @@ class Dialer:
             if self._server.scheme == "https":
                 if self.proxy:
                     self._tunnel(wire, self.proxy)
-                with self._lock:
-                    context = tls_context(self._ca_bundle)
-                wire.secure(context, self._server.host)
+                wire.secure(self._tls_context(), self._server.host)
         except BaseException:
             wire.hang_up()
             raise
         return wire
+
+    def _tls_context(self) -> ssl.SSLContext:
+        try:
+            with self._lock:
+                return tls_context(self._ca_bundle)
+        except OSError as error:
+            raise SourceError(f"the CA bundle {self._ca_bundle} is unusable: {error}") from None
 
     def _connect(self, watch: Watch) -> Wire:
         failure = OSError("no address")

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from streamer.errors import SourceError
+from streamer.protocol.http_client import NETWORK_ERRORS
 from streamer.runtime.job import Job
 from streamer.units import KiB
 from streamer.urls import Origin, origin_of, request_target
@@ -20,7 +21,6 @@ from .dialer import Dialer
 from .retry import OutageError
 from .stalls import Pace, TransientError, Watch
 
-_NETWORK_FAULTS = (OSError, http.client.HTTPException)
 _DROPPED = (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError, ssl.SSLZeroReturnError)
 
 
@@ -60,7 +60,7 @@ class _Server:
                 return Reply(self, wire, self._exchange(wire, method, url, headers), url, headers)
             except BaseException as error:
                 wire.hang_up()
-                if not isinstance(error, _NETWORK_FAULTS):
+                if not isinstance(error, NETWORK_ERRORS):
                     raise
                 # A server may close an idle connection at any time; that costs no attempt.
                 if not (reused and isinstance(error, _DROPPED)):
@@ -88,7 +88,7 @@ class _Server:
     def _dial(self, watch: Watch) -> Wire:
         try:
             return self._dialer.dial(watch)
-        except _NETWORK_FAULTS as error:
+        except NETWORK_ERRORS as error:
             raise self.explain(error) from None
 
     def _exchange(
@@ -101,7 +101,7 @@ class _Server:
             target = f"http://{self._origin.authority.removesuffix(':80')}{target}"
             fields.update(self._dialer.proxy.headers)
         connection = http.client.HTTPConnection(host, port)
-        connection.default_port = 443 if scheme == "https" else 80
+        connection.default_port = self._origin.default_port
         connection.sock = wire
         try:
             connection.request(method, target, headers=fields)
@@ -156,7 +156,7 @@ class Reply:
                 self._buffered -= count
             else:
                 count = self._wire.receive(buffers)
-        except _NETWORK_FAULTS as error:
+        except NETWORK_ERRORS as error:
             raise self._server.explain(error) from None
         if not count:
             raise TransientError(f"the connection closed with {self._unread} bytes still due")
