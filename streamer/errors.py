@@ -26,6 +26,11 @@ class IntegrityError(StreamerError):
 
     code = "integrity"
 
+    def __init__(self, *args: object, source: str | None = None) -> None:
+        super().__init__(*args)
+        self.source = source
+        """The name of the file at fault, whose bytes the disk cache then drops."""
+
 
 class BudgetError(StreamerError):
     """The destination cannot hold the model."""

@@ -1,4 +1,4 @@
-"""Taking URLs apart without spoiling their signatures or showing their secrets."""
+"""Parsing URLs without breaking their signatures or showing their secrets."""
 
 import base64
 import os
@@ -37,7 +37,7 @@ class Origin(NamedTuple):
 def expand_home(path: str) -> str:
     try:
         return os.path.expanduser(path)
-    except ValueError:  # No user has such a name. Opening the path says what is wrong with it.
+    except ValueError:  # An impossible user name. Opening the path will report it.
         return path
 
 
@@ -54,18 +54,10 @@ def redact(source: str) -> str:
     return f"{scheme}://{re.sub(r'^[^/]*@', '', re.split('[?#]', rest)[0])}"
 
 
-def refuse_signature(url: str) -> None:
-    """In a store's URL, `?` is part of the key, which messages show."""
-    if re.search(r"[?&](sig|signature|x-amz-signature|x-goog-signature)=", url, re.IGNORECASE):
-        raise OptionError(
-            f"{redact(url)!r} is followed by a signature; give a signed URL in its https:// form"
-        )
-
-
 def unsigned(url: str) -> str:
-    """What identifies the object behind a URL. It may still hold secrets: hash it."""
+    """A URL without its signature, to identify its file. It may still hold secrets: hash it."""
     query = url.partition("#")[0].partition("?")[2].split("&")
-    # In a URL without its signature, a signer's word such as `policy` may well choose the file.
+    # Drop a parameter such as `policy` only beside its signature: alone, it may select the file.
     for signature in _SIGNING.keys() & {pair.partition("=")[0].lower() for pair in query}:
         signing = re.compile(f"({signature}|{_SIGNING[signature]})=", re.IGNORECASE)
         query = [pair for pair in query if not signing.match(pair)]

@@ -11,11 +11,11 @@ from urllib.parse import unquote, urlsplit
 
 from streamer.errors import NotAllowedError, OptionError, quote
 from streamer.runtime.guard import Guard
-from streamer.sources import local_path
+from streamer.sources import SCHEMES, local_path
 from streamer.urls import origin_of, redact, scheme_of
 
 _WEB = ("http", "https")
-_STORES = ("s3", "gs", "az", "hf")
+_STORES = tuple(scheme for scheme in SCHEMES if scheme not in _WEB)
 _HUB_SNAPSHOT = re.compile(r"((.*)/models--[^/]+)/snapshots/[^/]+/.+", re.DOTALL)
 # IPv6 ranges whose last 32 bits are an IPv4 address: mapped, compatible, translated and NAT64.
 _CARRIERS = [ip_network(f"{net}/96") for net in ("::ffff:0:0", "::", "::ffff:0:0:0", "64:ff9b::")]

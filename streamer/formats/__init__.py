@@ -2,6 +2,7 @@
 
 from streamer.errors import FormatError
 from streamer.sources.base import Source
+from streamer.sources.base import is_web_page as is_web_page
 
 from .index import Index
 from .pytorch import legacy as torch_legacy
@@ -20,10 +21,6 @@ def index_file(source: Source, reading: Reading) -> Index:
             index: Index = kind.read_index(source, reading)
             return index
     raise FormatError(f"{source.name} {_what_instead(source)}")
-
-
-def is_web_page(head: bytes) -> bool:
-    return _text(head).lower().startswith((b"<!doctype html", b"<html", b"<head", b"<body"))
 
 
 def _text(head: bytes) -> bytes:

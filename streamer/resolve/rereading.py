@@ -36,7 +36,8 @@ class Rereading:
         if digest != self._digest:
             raise IntegrityError(
                 f"{self.check.source.name}: {self.check.subject} was read twice and came out "
-                "differently; try again, and check its disk or its network"
+                "differently; try again, and check its disk or its network",
+                source=self.check.source.name,
             )
 
 

@@ -100,7 +100,8 @@ def _indexed(reading: Reading, source: Source) -> Index:
         if check.start == check.stop and check.hasher().digest() != check.expected:
             raise IntegrityError(
                 f"{source.name}: {check.subject} fails its {check.algorithm} check; "
-                "fetch the file again"
+                "fetch the file again",
+                source=source.name,
             )
     return index
 

@@ -1,5 +1,7 @@
-"""From a source string to the store that it names."""
+"""The places that weights are read from. `base` says how to add one."""
 
+import pkgutil
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from streamer.errors import OptionError, quote
@@ -10,30 +12,37 @@ from .base import Location
 from .local import LocalLocation
 
 
+class Scheme(NamedTuple):
+    location: str
+    """`module:name` of what takes a job and a URL and gives a `Location`. Imported on first use."""
+    variables: tuple[str, ...] = ()
+    """Prefixes of the store's environment variables. The disk cache uses those that name a
+    server, such as `AWS_ENDPOINT_URL`, to tell equal URLs on different servers apart."""
+
+
+SCHEMES = {
+    "http": Scheme("streamer.sources.http.source:HttpLocation"),
+    "https": Scheme("streamer.sources.http.source:HttpLocation"),
+    "s3": Scheme("streamer.sources.s3.source:S3Location", ("AWS_",)),
+    "gs": Scheme("streamer.sources.obstore:CloudLocation", ("GOOGLE_", "GCS_", "STORAGE_")),
+    "az": Scheme("streamer.sources.obstore:CloudLocation", ("AZURE_",)),
+    "hf": Scheme("streamer.sources.hub.source:hub_location", ("HF_",)),
+}
+
+
 def locate(job: Job, source: str) -> Location:
-    scheme = scheme_of(source)
-    if scheme in (None, "file"):
+    """The location that a path or a URL names. Nothing is opened yet."""
+    scheme = scheme_of(source) or "file"
+    if scheme == "file":
         return LocalLocation(job, local_path(source))
-    if scheme in ("http", "https"):
-        from .http.source import HttpLocation
-
-        return HttpLocation(job, source)
-    if scheme == "s3":
-        from .s3.source import S3Location
-
-        return S3Location(job, source)
-    if scheme in ("gs", "az"):
-        from .obstore.source import CloudLocation
-
-        return CloudLocation(job, source)
-    if scheme == "hf":
-        from .hub.source import hub_location
-
-        return hub_location(job, source)
-    raise OptionError(
-        f"{quote(redact(source))} has an unknown scheme; use a path, or file, http, https, s3, "
-        "gs, az or hf"
-    )
+    if scheme not in SCHEMES:
+        *others, last = "file", *SCHEMES
+        raise OptionError(
+            f"{quote(redact(source))} has an unknown scheme; use a path, or {', '.join(others)} "
+            f"or {last}"
+        )
+    location: Location = pkgutil.resolve_name(SCHEMES[scheme].location)(job, source)
+    return location
 
 
 def local_path(source: str) -> str:

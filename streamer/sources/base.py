@@ -1,14 +1,30 @@
-"""The two small interfaces behind every place that weights are kept."""
+"""What a source is: a `Location` opens a `Source`, whose `Reader`s fill the caller's buffers.
 
+To add one, implement the abstract methods of all three in one module, add a line to
+`streamer.sources.SCHEMES`, and add a line to `STORES` in `tests/sources/conftest.py`, which runs
+the contract suite on it. Every method blocks, on a worker thread, and raises only errors from
+`streamer.errors` (see `map_errors`). A long wait must end when the job is cancelled: use
+`job.sleep` or `job.on_cancel`. `http.retry.RangeReader` is a `Reader` that retries and resumes.
+"""
+
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 from streamer.devices.memory import Memory
-from streamer.errors import FormatError
+from streamer.errors import FormatError, OptionError, SourceError, quote
+from streamer.runtime.job import Job
 from streamer.units import KiB
+from streamer.urls import redact
 
 PROBE_BYTES = 64 * KiB
+_IOV_MAX = 1024
+
+
+class OutageError(SourceError):
+    """The store cannot be reached, or keeps failing. The disk cache may then stand in for it."""
 
 
 class Reader(ABC):
@@ -18,11 +34,12 @@ class Reader(ABC):
     def fill(self, buffers: Sequence[memoryview]) -> None:
         """Fill each buffer in turn with the range's next bytes: all of them, or raise.
 
-        Until it returns, it may use the buffers as scratch.
+        Until it returns, it may use the buffers as scratch. Some may be empty. It raises
+        `IntegrityError` if the file is no longer the version that was opened.
         """
 
     def close(self) -> None:  # noqa: B027 (most readers hold nothing)
-        pass
+        """Release what the reader holds. The range may not have been read to its end."""
 
     def __enter__(self) -> Self:
         return self
@@ -32,22 +49,27 @@ class Reader(ABC):
 
 
 class Source(ABC):
-    """One version of one file. Its job closes it. Calls block, and may come from many threads."""
+    """One version of one file, used by many threads. Release it with `job.add_cleanup`.
+
+    A subclass defines `reader`, and sets `name`, `size`, `version`, `head` and, unless the file
+    is on this machine, `remote`. The rest is optional.
+    """
 
     name: str
-    """Safe to show: no credentials, no query string."""
+    """Its location's name."""
     size: int
     version: str | None
     """Differs whenever the file or its bytes do. `None` if the store cannot tell."""
     head: bytes = b""
-    """The first `PROBE_BYTES` bytes, fetched on opening."""
+    """The first `PROBE_BYTES` bytes: set it to `self.read(0, min(self.size, PROBE_BYTES))`."""
     remote: bool = False
+    """Read with more concurrency, and kept in the disk cache if it has a `version`."""
     sequential: bool = False
     """Reaching an offset costs as much as reading up to it, so plan a single pass."""
     sha256: bytes | None = None
     """The whole file's digest, where its store publishes one."""
     on_read: Callable[[int, bytes], None] | None = None
-    """Is shown what `read` fetches beyond the head, and its offset."""
+    """Called with the offset and the bytes that `read` fetches beyond the head."""
     fd: int | None = None
     """Set if its bytes are those of this open file, which GPUDirect Storage can then read."""
     cached: bool | None = None
@@ -64,11 +86,11 @@ class Source(ABC):
         return self.reader(offset, nbytes)
 
     def read_pages(self, pages: memoryview, offset: int, nbytes: int) -> bool:
-        """Have the disk itself put a range at `pages[offset % PAGE:]`. False if it cannot."""
+        """Read a range to `pages[offset % PAGE:]` with direct I/O. False if it cannot."""
         return False
 
     def map(self) -> Memory | None:
-        """All its bytes, where they lie, or `None`. Writing to them changes no one else's."""
+        """The whole file as a private, copy-on-write mapping. `None` if it cannot be mapped."""
         return None
 
     def require_unchanged(self) -> None:  # noqa: B027 (most stores check each request instead)
@@ -92,14 +114,18 @@ class Source(ABC):
 
 
 class Location(ABC):
-    """A file or a folder in some store, not yet opened. Calls block."""
+    """A file or a folder in some store, not yet opened. Making one does no I/O.
+
+    Before they touch the store, `open` and `children` call `job.guard.check_url(name, name)`,
+    which enforces the daemon's `--allow`. Keep clients in `job.shared`, to make one per load.
+    """
 
     name: str
-    """Safe to show, and ends in the file's or folder's own name."""
+    """The path or URL, without credentials or a query string, since messages show it."""
 
     @abstractmethod
     def open(self) -> Source:
-        """Raises `NotFoundError` if no file is here, as for a folder."""
+        """Raises `NotFoundError` for a folder or a missing file, `DeniedError` if refused."""
 
     @abstractmethod
     def children(self) -> list[str] | None:
@@ -110,4 +136,79 @@ class Location(ABC):
         """`path` is relative, with `/` between its parts and no `..`."""
 
     @abstractmethod
-    def parent(self) -> "Location": ...
+    def parent(self) -> "Location":
+        """The folder that holds this file or folder."""
+
+
+class BucketLocation(Location):
+    """`scheme://bucket/key`. A subclass needs only `open` and `children`."""
+
+    _BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
+
+    def __init__(self, job: Job, url: str) -> None:
+        # `?` and `#` are ordinary characters in a key, so messages would show a signature.
+        if re.search(r"[?&](sig|signature|x-amz-signature|x-goog-signature)=", url, re.IGNORECASE):
+            raise OptionError(
+                f"{redact(url)!r} is followed by a signature; give a signed URL in its https:// "
+                "form"
+            )
+        scheme, _, rest = url.partition("://")
+        self.job, self.scheme = job, scheme.lower()
+        self.bucket, _, self.key = rest.partition("/")
+        if not self._BUCKET.fullmatch(self.bucket):
+            raise OptionError(
+                f"{quote(redact(url))} names no bucket; write {self.scheme}://bucket/key"
+            )
+        self.root = f"{self.scheme}://{self.bucket}/"
+        self.name = self.root + self.key
+
+    @property
+    def prefix(self) -> str:
+        """What the keys in this folder start with."""
+        return self.key and self.key.removesuffix("/") + "/"
+
+    def child(self, path: str) -> Location:
+        return type(self)(self.job, self.root + self.prefix + path)
+
+    def parent(self) -> Location:
+        return type(self)(self.job, self.root + self.key.rstrip("/").rpartition("/")[0])
+
+
+class map_errors(AbstractContextManager[None]):
+    """Replace a foreign error of one of `kinds` by `map_error(error)`, hiding its text."""
+
+    def __init__(self, map_error: Callable[[Any], Exception], *kinds: type[Exception]) -> None:
+        self._map_error, self._kinds = map_error, kinds
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, self._kinds):
+            raise self._map_error(error) from None
+
+
+def is_web_page(head: bytes) -> bool:
+    text = head[:1024].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    return text.startswith((b"<!doctype html", b"<html", b"<head", b"<body"))
+
+
+def fill_from(read: Callable[[list[memoryview]], int], buffers: Sequence[memoryview]) -> None:
+    """Fill the buffers by calling `read`, which fills a part of them and returns its size."""
+    for batch in batches(buffers):
+        while batch:
+            batch = split(batch, read(batch))[1]
+
+
+def batches(buffers: Sequence[memoryview]) -> Iterator[list[memoryview]]:
+    """The buffers that are not empty, in groups that one system call can take."""
+    for first in range(0, len(buffers), _IOV_MAX):
+        yield [buffer for buffer in buffers[first : first + _IOV_MAX] if buffer]
+
+
+def split(buffers: list[memoryview], count: int) -> tuple[list[memoryview], list[memoryview]]:
+    """The first `count` bytes of the buffers, and the rest."""
+    if sum(map(len, buffers)) > count:
+        for number, buffer in enumerate(buffers):
+            if count < len(buffer):
+                before = [buffer[:count]] if count else []
+                return buffers[:number] + before, [buffer[count:], *buffers[number + 1 :]]
+            count -= len(buffer)
+    return buffers, []

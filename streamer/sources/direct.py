@@ -2,11 +2,11 @@
 
 import ctypes
 import errno
+import logging
 import os
 import re
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -15,12 +15,14 @@ from streamer.devices.memory import Bytes, address_of
 from streamer.runtime.job import Job
 from streamer.units import PAGE, MiB, align
 
+logger = logging.getLogger(__name__)
+
 _SMALLEST_FILE = 64 * MiB
 _SMALLEST_READ = MiB  # Below this, the kernel's read-ahead does better.
 _SAMPLES = 16
-_MOST_BUFFERS = 1023  # With the spill, as many as one `preadv` takes.
-_MOST_SPILT = MiB
-# After a `fork`, older kernels copy a whole huge page at any write, which strands a running DMA.
+_MOST_BUFFERS = 1023  # With the overflow buffer, as many as one `preadv` takes.
+_MOST_OVERFLOW = MiB
+# After a `fork`, older kernels copy a huge page on any write, while DMA goes on into the old one.
 _FORK_SAFE = [int(n) for n in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 8]
 
 
@@ -45,14 +47,17 @@ def is_cached(fd: int, size: int) -> bool | None:
 
 
 class DirectFile:
-    """A file opened with `O_DIRECT`. Where that is refused, its reads yield nothing."""
+    """A file opened with `O_DIRECT`. If that is refused, its reads return 0."""
 
-    def __init__(self, fd: int, job: Job) -> None:
+    def __init__(self, job: Job, fd: int, name: str) -> None:
+        self._name = name
         self._fd: int | None = None
-        with suppress(OSError):
-            # By descriptor: its path may name another file by now.
+        try:
+            # Reopen by descriptor, since the path may name another file by now.
             self._fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
             job.add_cleanup(partial(os.close, self._fd))
+        except OSError as error:
+            self._disable(error)
 
     def read_pages(self, pages: memoryview, offset: int, nbytes: int) -> int:
         """Read to `pages[offset % PAGE:]`, as much of `nbytes` as fits, and count those bytes."""
@@ -61,23 +66,23 @@ class DirectFile:
     def read(self, buffers: Sequence[memoryview], offset: int) -> int:
         """Like `os.preadv`, though a disk moves only whole pages and tensors lie at any offset.
 
-        The disk fills the whole pages within the buffers, and then a spill. That puts each byte at
-        or after its place, so one pass from the front moves them all home. The disk's queue can
-        then be deep without costing memory. Nobody else may use the buffers meanwhile.
+        The disk fills the whole pages within the buffers, and then an overflow buffer. Each byte
+        lands at or after its place, so one forward pass moves them all there. This allows a deep
+        disk queue with little extra memory. Nobody else may use the buffers meanwhile.
         """
         if self._fd is None or not _FORK_SAFE or sum(map(len, buffers)) < _SMALLEST_READ:
             return 0
-        homes, pages, spilt = [], [], 0
+        targets, pages, overflow = [], [], 0
         for buffer in buffers[:_MOST_BUFFERS]:
-            if spilt >= _MOST_SPILT:
+            if overflow >= _MOST_OVERFLOW:
                 break
-            homes.append(home := np.frombuffer(buffer, np.uint8))
-            pages.append(_pages_within(home))
-            spilt += len(home) - len(pages[-1])
+            targets.append(target := np.frombuffer(buffer, np.uint8))
+            pages.append(_pages_within(target))
+            overflow += len(target) - len(pages[-1])
         lead = offset % PAGE
-        pages.append(_pages_within(np.empty(align(lead + spilt, PAGE) + PAGE - 1, np.uint8)))
-        count = self._read([it.data for it in pages if len(it)], offset, sum(map(len, homes)))
-        _move(pages, lead, homes, count)
+        pages.append(_pages_within(np.empty(align(lead + overflow, PAGE) + PAGE - 1, np.uint8)))
+        count = self._read([it.data for it in pages if len(it)], offset, sum(map(len, targets)))
+        _move(pages, lead, targets, count)
         return count
 
     def _read(self, pages: list[memoryview], offset: int, nbytes: int) -> int:
@@ -90,9 +95,13 @@ class DirectFile:
             # EFAULT is for memory that a disk cannot write to, such as a driver's.
             if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.EFAULT):
                 raise
-            self._fd = None
+            self._disable(error)
             return 0
         return max(0, min(count - lead, nbytes))
+
+    def _disable(self, error: OSError) -> None:
+        self._fd = None
+        logger.debug("%s: direct reads refused (%s); using the page cache", self._name, error)
 
 
 def _pages_within(array: Bytes) -> Bytes:
@@ -101,15 +110,15 @@ def _pages_within(array: Bytes) -> Bytes:
 
 
 def _move(sources: list[Bytes], skip: int, destinations: list[Bytes], nbytes: int) -> None:
-    """Copy `nbytes` from `skip` bytes into the one run of arrays to the start of the other."""
-    homes = iter(destinations)
-    home = next(homes)
+    """Copy `nbytes` between two lists of arrays, leaving out the sources' first `skip` bytes."""
+    targets = iter(destinations)
+    target = next(targets)
     for source in sources:
         source, skip = source[skip:], max(0, skip - len(source))
         while nbytes and len(source):
-            while not len(home):
-                home = next(homes)
-            count = min(nbytes, len(source), len(home))
-            if address_of(home) != address_of(source):
-                ctypes.memmove(address_of(home), address_of(source), count)  # Releases the GIL.
-            source, home, nbytes = source[count:], home[count:], nbytes - count
+            while not len(target):
+                target = next(targets)
+            count = min(nbytes, len(source), len(target))
+            if address_of(target) != address_of(source):
+                ctypes.memmove(address_of(target), address_of(source), count)  # Releases the GIL.
+            source, target, nbytes = source[count:], target[count:], nbytes - count

@@ -38,11 +38,13 @@ _NOT_WEIGHTS = re.compile(
     r"([_.-].*)?|.*optim_states|(openvino|ggml)[_-].*|tokenizer"
 )
 _NOT_A_MODEL = re.compile(r"tokenizer|scheduler|feature_extractor")
+# A byte-order mark, white space and `{`. UTF-16 and UTF-32 put zeros between the characters.
+_JSON_OBJECT = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|(\0\0)?\xfe\xff)?(\0{0,3}\s)*+\0{0,3}\{")
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
-class _Kind(NamedTuple):
-    """What the files of one set of weights have in common."""
+class _Group(NamedTuple):
+    """What the names of the files in one set of weights have in common."""
 
     stem: str
     variant: str | None
@@ -64,8 +66,8 @@ class _Kind(NamedTuple):
         return self.stem == "adapter_model"
 
     @property
-    def is_self_evident(self) -> bool:
-        """Its name says that it is a whole model, or how many files make one."""
+    def names_a_model(self) -> bool:
+        """Whether its name marks it as a whole model, or says how many files make one."""
         return self.is_usual or self.is_index or self.shards is not None
 
     @property
@@ -75,7 +77,7 @@ class _Kind(NamedTuple):
 
 
 def usual_names(variant: str | None) -> list[str]:
-    """What to try in a folder that cannot be listed."""
+    """The file names to try in a folder that cannot be listed."""
     tag = f".{variant}" if variant else ""
     return [
         name
@@ -85,44 +87,47 @@ def usual_names(variant: str | None) -> list[str]:
 
 
 def choose_files(folder: str, names: Collection[str], variant: str | None) -> list[str]:
-    """One index, or the files of weights."""
-    sets = _sets(names, variant)
+    """Which of a folder's `names` to load: one index, or the files of weights."""
+    sets = _grouped(names, variant)
     subfolders = sorted(name for name in names if name.endswith("/") and name[0] != ".")
     if "model_index.json" in names:
         choices = [name for name in subfolders if not _NOT_A_MODEL.match(name)]
         raise _ambiguous(folder, [*([name] for name in choices), *sets.values()], "a pipeline")
-    kinds = [kind for kind in sets if kind.variant == (variant or None)]
-    if not kinds:
+    groups = [group for group in sets if group.variant == (variant or None)]
+    if not groups:
         raise _no_weights(folder, variant, sets, subfolders)
-    chosen = _best(kinds)
-    if all(kind.is_adapter for kind in chosen):  # Its base model is as likely to be meant.
-        chosen += _best([kind for kind in kinds if kind.is_self_evident and not kind.is_adapter])
+    chosen = _best_groups(groups)
+    if all(group.is_adapter for group in chosen):  # The base model may be meant instead.
+        chosen += _best_groups(
+            [group for group in groups if group.names_a_model and not group.is_adapter]
+        )
     if len(chosen) > 1 and not all(map(_may_be_a_part, chosen)):
-        raise _ambiguous(folder, [sets[kind] for kind in chosen], "several sets of weights")
-    for kind in chosen:
-        if kind.shards:
-            _require_every_shard(folder, sets[kind], int(kind.shards))
-    return [name for kind in chosen for name in sets[kind]]
+        raise _ambiguous(folder, [sets[group] for group in chosen], "several sets of weights")
+    for group in chosen:
+        # Without an index, the shards' names are the only sign that one is missing.
+        if group.shards and (missing := _missing_shards(sets[group], int(group.shards))):
+            raise NotFoundError(f"{folder} lacks the shards {quote_all(missing)}; fetch them")
+    return [name for group in chosen for name in sets[group]]
 
 
 def index_beside(file: str, names: Iterable[str], variant: str | None) -> str | None:
     """The index that goes by the same name as a file of weights."""
-    kind = _kind_of(file, variant)
-    if kind is None or kind.is_index:
+    group = _group_of(file, variant)
+    if group is None or group.is_index:
         return None
-    wanted = kind._replace(is_index=True)
-    return next((name for name in names if _kind_of(name, variant) == wanted), None)
+    wanted = group._replace(is_index=True)
+    return next((name for name in names if _group_of(name, variant) == wanted), None)
 
 
-def _sets(names: Iterable[str], variant: str | None) -> dict[_Kind, list[str]]:
-    sets: defaultdict[_Kind, list[str]] = defaultdict(list)
+def _grouped(names: Iterable[str], variant: str | None) -> dict[_Group, list[str]]:
+    sets: defaultdict[_Group, list[str]] = defaultdict(list)
     for name in sorted(names):
-        if kind := _kind_of(name, variant):
-            sets[kind].append(name)
+        if group := _group_of(name, variant):
+            sets[group].append(name)
     return sets
 
 
-def _kind_of(name: str, asked: str | None) -> _Kind | None:
+def _group_of(name: str, asked: str | None) -> _Group | None:
     match = _NAME.fullmatch(name)
     if match is None or _NOT_WEIGHTS.fullmatch(match["base"]):
         return None
@@ -133,35 +138,35 @@ def _kind_of(name: str, asked: str | None) -> _Kind | None:
         stem, variant = first, rest
     elif asked and stem.endswith(f".{asked}"):
         stem, variant = stem.removesuffix(f".{asked}"), asked
-    return _Kind(stem, variant, match["suffix"], bool(match["index"]), shard[2] if shard else None)
+    return _Group(stem, variant, match["suffix"], bool(match["index"]), shard[2] if shard else None)
 
 
-def _best(kinds: list[_Kind]) -> list[_Kind]:
-    """The sets that the libraries' conventions do not tell apart."""
-    whole = [kind for kind in kinds if kind.is_usual and not kind.shards]
-    preferred = min((_preference(kind.suffix) for kind in kinds), default=0)
-    kinds = (
-        [kind for kind in whole if kind.stem != "consolidated"]
-        or [kind for kind in kinds if kind.is_index]
-        or [kind for kind in kinds if kind.is_usual]
-        or [kind for kind in kinds if _preference(kind.suffix) == preferred]
+def _best_groups(groups: list[_Group]) -> list[_Group]:
+    """The groups that the libraries' conventions prefer. Several may tie."""
+    whole = [group for group in groups if group.is_usual and not group.shards]
+    preferred = min((_preference(group.suffix) for group in groups), default=0)
+    groups = (
+        [group for group in whole if group.stem != "consolidated"]
+        or [group for group in groups if group.is_index]
+        or [group for group in groups if group.is_usual]
+        or [group for group in groups if _preference(group.suffix) == preferred]
     )
     best: dict[str, tuple[bool, int, bool]] = {}
-    for kind in kinds:
-        best[kind.model] = min(kind.rank, best.get(kind.model, kind.rank))
-    return [kind for kind in kinds if kind.rank == best[kind.model]]
+    for group in groups:
+        best[group.model] = min(group.rank, best.get(group.model, group.rank))
+    return [group for group in groups if group.rank == best[group.model]]
 
 
 def _preference(suffix: str) -> int:
     return WEIGHT_SUFFIXES.index(_PICKLED[0] if suffix in _PICKLED else suffix)
 
 
-def _may_be_a_part(kind: _Kind) -> bool:
-    """Files under names of their own are read together, and must not hold the same tensor.
+def _may_be_a_part(group: _Group) -> bool:
+    """Whether to read this group together with the others in its folder, as one model.
 
-    Pickles are not: a folder of them is a training run's, or holds slices for several ranks.
+    Never for pickles: a folder of them holds a training run, or slices for several ranks.
     """
-    return not (kind.is_self_evident or kind.suffix in _PICKLED)
+    return not (group.names_a_model or group.suffix in _PICKLED)
 
 
 def _ambiguous(folder: str, sets: list[list[str]], what: str) -> FormatError:
@@ -180,10 +185,10 @@ def _ambiguous(folder: str, sets: list[list[str]], what: str) -> FormatError:
 
 
 def _no_weights(
-    folder: str, variant: str | None, kinds: Iterable[_Kind], subfolders: list[str]
+    folder: str, variant: str | None, groups: Iterable[_Group], subfolders: list[str]
 ) -> NotFoundError:
     wanted = f"weights of the variant {quote(variant)}" if variant else "weights"
-    if variants := {kind.variant for kind in kinds}:
+    if variants := {group.variant for group in groups}:
         choices = " or ".join(sorted(f"variant={quote(choice)}" for choice in variants))
         wanted = wanted if variant else "weights without a variant"
         return NotFoundError(f"{folder} holds no {wanted}; use {choices}")
@@ -191,17 +196,10 @@ def _no_weights(
     return NotFoundError(f"{folder} holds no {wanted}; check the path{inside}")
 
 
-def _require_every_shard(folder: str, files: list[str], count: int) -> None:
-    """Without an index, the shards' names are the only sign that one is missing."""
-    if missing := _missing_shards(files, count):
-        names = [_renumbered(files[0], number) for number in missing]
-        raise NotFoundError(f"{folder} lacks the shards {quote_all(names)}; fetch them")
-
-
-def _missing_shards(files: list[str], count: int) -> list[int]:
+def _missing_shards(files: list[str], count: int) -> list[str]:
     numbers = {int(shard[1]) for name in files if (shard := _SHARD.search(name))}
     first = 0 if 0 in numbers and count not in numbers else 1
-    return [number for number in range(first, first + count) if number not in numbers]
+    return [_renumbered(files[0], n) for n in range(first, first + count) if n not in numbers]
 
 
 def _renumbered(name: str, number: int) -> str:
@@ -209,7 +207,7 @@ def _renumbered(name: str, number: int) -> str:
 
 
 def shard_in_doubt(files: list[str]) -> str | None:
-    """Counting from 0, some end at `N-1-of-N` and others, such as gpt-oss, at `N-of-N`."""
+    """The last shard that may be missing: from 0, most end at `N-1`, but gpt-oss at `N`."""
     shard = _SHARD.search(files[0])
     last = _renumbered(files[0], int(shard[2])) if shard and not int(shard[1]) else None
     return None if last in files else last
@@ -217,19 +215,19 @@ def shard_in_doubt(files: list[str]) -> str | None:
 
 def needing_a_listing(names: Collection[str]) -> list[str]:
     """The weights that may be only a part of a model, if `names` is only a part of its folder."""
-    sets = _sets(names, None)
-    indexed = {kind._replace(is_index=False) for kind in sets if kind.is_index}
+    sets = _grouped(names, None)
+    indexed = {group._replace(is_index=False) for group in sets if group.is_index}
 
-    def whole(kind: _Kind) -> bool:
-        if kind.shards is None or kind._replace(shards=None) in indexed:
-            return kind.is_self_evident
-        return not (_missing_shards(sets[kind], int(kind.shards)) or shard_in_doubt(sets[kind]))
+    def whole(group: _Group) -> bool:
+        if group.shards is None or group._replace(shards=None) in indexed:
+            return group.names_a_model
+        return not (_missing_shards(sets[group], int(group.shards)) or shard_in_doubt(sets[group]))
 
-    return [name for kind in sets if not whole(kind) for name in sets[kind]]
+    return [name for group in sets if not whole(group) for name in sets[group]]
 
 
 def is_weights(name: str) -> bool:
-    return _kind_of(name, None) is not None
+    return _group_of(name, None) is not None
 
 
 def declared_weights(name: str, config: bytes) -> str | None:
@@ -237,7 +235,7 @@ def declared_weights(name: str, config: bytes) -> str | None:
     try:
         path = json.loads(config).get("transformers_weights")
     except (ValueError, RecursionError, AttributeError):
-        return None  # The weights need no config.
+        return None  # A broken config does not keep the weights from loading.
     if path is not None and not _stays_inside(path):
         raise FormatError(
             f"{name} gives transformers_weights as {quote(path)}; it must be a path within the "
@@ -247,7 +245,7 @@ def declared_weights(name: str, config: bytes) -> str | None:
 
 
 def is_shard_index(head: bytes) -> bool:
-    return head.decode(json.detect_encoding(head), errors="ignore").lstrip().startswith("{")
+    return _JSON_OBJECT.match(head) is not None
 
 
 def parse_shard_index(name: str, text: bytes) -> dict[str, str]:

@@ -50,5 +50,6 @@ def _compare(check: Checksum, digest: bytes) -> None:
     if digest != check.expected:
         raise IntegrityError(
             f"{check.source.name}: {check.subject} fails its {check.algorithm} check "
-            f"(expected {check.expected.hex()}, got {digest.hex()}); fetch the file again"
+            f"(expected {check.expected.hex()}, got {digest.hex()}); fetch the file again",
+            source=check.source.name,
         )

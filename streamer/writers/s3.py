@@ -23,7 +23,7 @@ from streamer.errors import (
     quote,
 )
 from streamer.runtime.job import Job
-from streamer.sources.http.retry import Attempts
+from streamer.sources.http.retry import retry
 from streamer.sources.http.stalls import TransientError
 from streamer.units import MiB, align
 
@@ -77,7 +77,7 @@ class S3(Store):
         self.clean_up("delete_object", path)
 
     def call(self, operation: str, path: str, **arguments: object) -> Any:
-        return Attempts(self.job, path).run(lambda _: self._attempt(operation, path, arguments))
+        return retry(self.job, path, lambda _: self._attempt(operation, path, arguments))
 
     def clean_up(self, operation: str, path: str, **arguments: object) -> None:
         """Like `call`, but brief, and for a job that may have stopped."""

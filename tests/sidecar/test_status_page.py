@@ -5,10 +5,10 @@ import os
 import pytest
 
 import streamer
-from tests.cache.rig import model
 from tests.conftest import missing, require_program
 from tests.rigs.processes import start_daemon
 from tests.rigs.tensors import write
+from tests.sources.cache.rig import model
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
 OFFLINE = "gpu quic background-networking component-update sync"

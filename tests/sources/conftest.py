@@ -1,7 +1,9 @@
 import os
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from urllib.parse import quote
 
 import huggingface_hub.constants  # noqa: F401 (it must read its variables before a test sets them)
@@ -9,11 +11,11 @@ import pytest
 
 from streamer import Config
 from streamer.runtime.job import Job
+from streamer.sources import SCHEMES, Scheme
+from streamer.sources.cache import Locator
 from tests.conftest import require_program
 from tests.rigs.origin import start_origin
 from tests.sources import stores
-
-KINDS = ["disk", "file", "http", "https", "s3", "presigned", "hf", "gs", "az", "sas"]
 
 
 @pytest.fixture(autouse=True)
@@ -64,18 +66,23 @@ def azurite(azurite_server, monkeypatch):
     return azurite_server
 
 
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    """Adds `toy://`, by the one line that any new scheme takes."""
+    monkeypatch.setitem(SCHEMES, "toy", Scheme("tests.sources.toy:ToyLocation", ("TOY_",)))
+    monkeypatch.setenv("TOY_URL", str(tmp_path))
+
+
 @dataclass
 class Store:
     """Write files under `folder`, then `publish` them."""
 
-    kind: str
-    folder: object
+    folder: Path
     address: Callable[[str], str]
     upload: Callable[[str, bytes], object] = lambda path, data: None
-
-    @property
-    def lists(self):
-        return self.kind in ("disk", "file", "s3", "hf", "gs", "az")
+    remote: bool = True
+    lists: bool = True
+    config: Config = field(default_factory=Config)
 
     def publish(self, path=""):
         """The source string for `path`."""
@@ -84,46 +91,90 @@ class Store:
                 self.upload(str(file.relative_to(self.folder)), file.read_bytes())
         return self.address(path)
 
+    def locate(self, job, path):
+        """As a load does it: through the cache, if the job has one."""
+        source = self.publish(path)
+        return Locator(job, [source]).locate(source)
 
-@pytest.fixture(params=KINDS)
-def store(request, tmp_path, monkeypatch):
-    kind, need = request.param, request.getfixturevalue
-    folder, prefix = tmp_path / "bucket", secrets.token_hex(4)
-    folder.mkdir()
-    if kind == "disk":
-        return Store(kind, folder, lambda path: str(folder / path))
-    if kind == "file":
-        return Store(kind, folder, lambda path: (folder / path).as_uri())
-    if kind in ("http", "https"):
-        nginx = need("nginx")
-        monkeypatch.setenv("SSL_CERT_FILE", str(nginx.certificate))
-        base = nginx.url if kind == "http" else nginx.tls_url
-        return Store(
-            kind, folder, lambda p: f"{base}/{quote(str((folder / p).relative_to(nginx.root)))}"
-        )
-    if kind == "hf":
-        return Store(kind, need("hub").commit(), lambda path: f"hf://org/repo/{path}")
-    if kind == "gs":
-        need("buckets")
-        return Store(kind, folder, lambda path: f"gs://bucket/{path}")
-    if kind in ("az", "sas"):
-        azurite = need("azurite")
 
-        def address(path):
-            if kind == "az":
-                return f"az://models/{prefix}/{path}"
-            return f"{azurite.url}/models/{prefix}/{quote(path)}?{azurite.signature()}"
+def on_disk(need, folder, spell=str):
+    return Store(folder, lambda path: spell(folder / path), remote=False)
 
-        return Store(kind, folder, address, lambda p, data: azurite.put(f"/{prefix}/{p}", data))
-    client = need("minio").client
 
-    def locate(path):
-        if kind == "s3":
-            return f"s3://models/{prefix}/{path}"
-        key = {"Bucket": "models", "Key": f"{prefix}/{path}"}
-        return client.generate_presigned_url("get_object", key)
+def on_nginx(need, folder, tls=False):
+    nginx = need("nginx")
+    need("monkeypatch").setenv("SSL_CERT_FILE", str(nginx.certificate))
+    base, inner = nginx.tls_url if tls else nginx.url, folder.relative_to(nginx.root)
+    return Store(folder, lambda path: f"{base}/{quote(str(inner / path))}", lists=False)
+
+
+def on_minio(need, folder, signed=False):
+    client, prefix = need("minio").client, secrets.token_hex(4)
 
     def upload(path, data):
         client.put_object(Bucket="models", Key=f"{prefix}/{path}", Body=data)
 
-    return Store(kind, folder, locate, upload)
+    def address(path):
+        if not signed:
+            return f"s3://models/{prefix}/{path}"
+        key = {"Bucket": "models", "Key": f"{prefix}/{path}"}
+        return client.generate_presigned_url("get_object", key)
+
+    return Store(folder, address, upload, lists=not signed)
+
+
+def on_azurite(need, folder, signed=False):
+    azurite, prefix = need("azurite"), secrets.token_hex(4)
+
+    def upload(path, data):
+        azurite.put(f"/{prefix}/{path}", data)
+
+    def address(path):
+        if not signed:
+            return f"az://models/{prefix}/{path}"
+        return f"{azurite.url}/models/{prefix}/{quote(path)}?{azurite.signature()}"
+
+    return Store(folder, address, upload, lists=not signed)
+
+
+def on_hub(need, folder):
+    return Store(need("hub").commit(), lambda path: f"hf://org/repo/{path}")
+
+
+def in_bucket(need, folder, scheme, fixture):
+    need(fixture)
+    return Store(folder, lambda path: f"{scheme}://{folder.name}/{path}")
+
+
+def cached(need, folder, origin):
+    return replace(STORES[origin](need, folder), config=Config(cache_dir=folder.parent / "cache"))
+
+
+# Each takes `request.getfixturevalue` and an empty folder. A line here runs the whole contract.
+STORES = {
+    "disk": on_disk,
+    "file": partial(on_disk, spell=Path.as_uri),
+    "http": on_nginx,
+    "https": partial(on_nginx, tls=True),
+    "s3": on_minio,
+    "presigned": partial(on_minio, signed=True),
+    "hf": on_hub,
+    "gs": partial(in_bucket, scheme="gs", fixture="buckets"),
+    "az": on_azurite,
+    "sas": partial(on_azurite, signed=True),
+    "toy": partial(in_bucket, scheme="toy", fixture="toy"),
+    "cached-http": partial(cached, origin="http"),
+    "cached-gs": partial(cached, origin="gs"),
+    "cached-toy": partial(cached, origin="toy"),
+}
+
+
+def make_store(need, kind):
+    folder = need("tmp_path") / "bucket"
+    folder.mkdir()
+    return STORES[kind](need, folder)
+
+
+@pytest.fixture(params=STORES)
+def store(request):
+    return make_store(request.getfixturevalue, request.param)

@@ -18,7 +18,8 @@ from streamer import Config
 from streamer.errors import DeadlineError, DeniedError, IntegrityError, OptionError, SourceError
 from streamer.runtime.job import Job
 from streamer.sources import locate
-from streamer.sources.http.retry import OutageError, retry_after
+from streamer.sources.base import OutageError
+from streamer.sources.http.retry import retry_after
 from tests.rigs.origin import start_origin
 from tests.rigs.processes import free_port, wait_until
 from tests.rigs.tensors import assert_identical, small_model, write

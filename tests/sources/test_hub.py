@@ -14,7 +14,7 @@ from streamer import Config
 from streamer.errors import DeniedError, IntegrityError, NotFoundError, OptionError, StreamerWarning
 from streamer.runtime.job import Job
 from streamer.sources import locate
-from streamer.sources.http.retry import OutageError
+from streamer.sources.base import OutageError
 from tests.rigs.tensors import assert_identical, small_model, write, write_sharded
 
 REPO = "hf://org/repo"

@@ -11,7 +11,7 @@ import torch
 import streamer
 from streamer import Config
 from streamer.errors import IntegrityError
-from streamer.sources.http.validators import too_fresh
+from streamer.sources.http.source import too_fresh
 from streamer.urls import unsigned
 from tests.rigs.tensors import assert_identical, write
 

@@ -200,7 +200,7 @@ def test_the_config_may_name_the_weights(tensors, tmp_path, folder):
     assert_identical(streamer.load(folder), small_model(seed=1))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_an_index_as_windows_saves_it(tensors, tmp_path, folder, encoding):
     shard = "mön\u00a0模型\u3000 #1.safetensors"
     write(tensors, tmp_path / shard)

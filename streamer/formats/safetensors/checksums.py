@@ -62,7 +62,8 @@ def checks_for(source: Source, value: str, entries: Sequence[TensorEntry]) -> li
     if len(each) != len(ordered) + 1 or each[0] != _table_digest(ordered):
         raise IntegrityError(
             f"{source.name}: its checksums are not for the names, dtypes and shapes in its header, "
-            "so it is damaged or another tool has edited it; fetch or save it again"
+            "so it is damaged or another tool has edited it; fetch or save it again",
+            source=source.name,
         )
     return [
         Checksum(

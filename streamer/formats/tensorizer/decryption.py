@@ -65,7 +65,8 @@ def _chunks(source: Source, row: Row, cipher: Cipher, key: bytes, shift: int) ->
         except nacl.exceptions.CryptoError:
             raise _ForgedError(
                 f"{source.name}: tensor {quote(row.name)} fails authentication in chunk {number}; "
-                "fetch the file again"
+                "fetch the file again",
+                source=source.name,
             ) from None
 
     chunks = []
@@ -83,7 +84,9 @@ def _try_key(plain: Source, segments: Sequence[Segment]) -> None:
             plain.read(segment.start, segment.size)
             return
     raise IntegrityError(
-        f"{plain.name} cannot be decrypted: the key is wrong, or the file is damaged; check the key"
+        f"{plain.name} cannot be decrypted: the key is wrong, or the file is damaged; "
+        "check the key",
+        source=plain.name,
     )
 
 

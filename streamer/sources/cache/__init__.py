@@ -1,7 +1,7 @@
 """The disk cache: remote bytes kept as they stream by.
 
-`origins` decides between the origin and the last `record` of it, `source` reads a file from disk
-and origin, `extents` is one file's bytes on disk, and `store` keeps the folder within its size.
+`origins` chooses between an origin and its cached metadata, `source` reads a file from disk and
+origin, `extents` is one file's bytes on disk, and `store` keeps the folder within its size.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Locator:
         self._origins: Origins | None = None
 
     def locate(self, source: str) -> Location:
-        """Blocks."""
+        """Like `streamer.sources.locate`. Blocks."""
         job, folder = self._job, self._job.config.cache_dir
         if folder is None or scheme_of(source) in (None, "file"):
             return locate(job, source)
@@ -39,6 +39,6 @@ class Locator:
         return self._origins.locate(source)
 
     async def remember(self) -> None:
-        """Every file is open: make them what these sources mean while their origin is down."""
+        """Call once every file is open, to save the metadata that a load in an outage needs."""
         if self._origins is not None:
             await self._job.run(self._origins.remember)

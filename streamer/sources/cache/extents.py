@@ -1,17 +1,18 @@
 """One file's bytes on disk, as extents: `STRIPE/OFFSET-LENGTH-CHECKSUM`.
 
 An extent counts only if its bytes match its name, which is checked as it is read. So it appears
-whole or not at all, whenever a process or the power fails, and nothing needs `fsync`. One file
-each, since buffered writes to a single file take turns.
+whole or not at all, whenever a process or the power fails, and nothing needs `fsync`. Each has its
+own file, since the kernel serialises buffered writes to one file.
 """
 
 import fcntl
 import os
 import re
 import struct
+import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -19,10 +20,10 @@ from typing import NamedTuple
 
 import xxhash
 
+from streamer.sources.base import batches
 from streamer.units import KiB, MiB
 
-from .modes import make_folder, open_file
-from .store import Entry
+from .store import CacheEntry, make_folder, open_file
 
 EXTENT_BYTES = 4 * MiB
 """No extent crosses a multiple of this."""
@@ -30,7 +31,7 @@ EXTENT_BYTES = 4 * MiB
 _STRIPE_BYTES = 64 * MiB  # A folder for each keeps listings short.
 _NAME = re.compile(r"(0|[1-9][0-9]{0,18})-([1-9][0-9]{0,6})-([0-9a-f]{16})")
 _SCRATCH_BYTES = 128 * KiB
-_IOV_MAX = 1024
+_LONGEST_WAIT = 10.0
 _OFFSET = attrgetter("offset")
 
 
@@ -41,10 +42,10 @@ class Extent(NamedTuple):
 
 
 class Extents:
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: CacheEntry) -> None:
         self.entry = entry
         self._stripes: dict[int, list[Extent]] = {}
-        self._sound: set[Extent] = set()
+        self._verified: set[Extent] = set()
 
     def find(self, offset: int, *, afresh: bool = False) -> Extent | None:
         """The extent that holds this byte, or else the next one in its stripe."""
@@ -56,38 +57,38 @@ class Extents:
         return next((extent for extent in known[first : first + 2] if extent.stop > offset), None)
 
     def gap_end(self, offset: int, stop: int) -> int:
-        """Where the bytes from `offset` that are not held end, `stop` at the latest."""
+        """The first cached byte from `offset` on, or `stop` if that comes first."""
         for stripe in range(offset - offset % _STRIPE_BYTES, stop, _STRIPE_BYTES):
             if extent := self.find(max(offset, stripe)):
                 return min(max(extent.offset, offset), stop)
         return stop
 
     def read(self, extent: Extent, offset: int, views: Sequence[memoryview]) -> bool:
-        """Fill `views` from `offset`, within the extent. False if they now hold anything else."""
+        """Fill `views` from `offset`, within the extent. False if it is missing or damaged."""
         nbytes, length = sum(map(len, views)), extent.stop - extent.offset
         skipped = offset - extent.offset
-        # The checksum covers the unwanted ends too. For a run of slivers, once a load is enough.
-        sliver = nbytes < length // 16
+        # Checking takes reading the whole extent, so small reads check it only once per load.
+        small = nbytes < length // 16
         hasher, count = self._hasher(extent.offset), 0
         try:
             with open(self._path(extent), "rb", buffering=0) as file:
-                if sliver and extent in self._sound:
+                if small and extent in self._verified:
                     file.seek(skipped)
-                    return sum(os.readv(file.fileno(), b) for b in _batches(views)) == nbytes
+                    return sum(os.readv(file.fileno(), b) for b in batches(views)) == nbytes
                 rest = length - skipped - nbytes
-                for batch in chain(_scratch(skipped), _batches(views), _scratch(rest)):
+                for batch in chain(_scratch(skipped), batches(views), _scratch(rest)):
                     count += os.readv(file.fileno(), batch)
                     for view in batch:
                         hasher.update(view)
         except OSError:
             return False
-        sound = count == length and hasher.hexdigest() == extent.checksum
-        if sound and sliver:
-            self._sound.add(extent)
-        return sound
+        intact = count == length and hasher.hexdigest() == extent.checksum
+        if intact and small:
+            self._verified.add(extent)
+        return intact
 
     def write(self, offset: int, views: Sequence[memoryview]) -> None:
-        """Add an extent. The caller has claimed its room and locked its range."""
+        """Add an extent. The caller has reserved its space and locked its range."""
         nbytes = sum(map(len, views))
         hasher = self._hasher(offset)
         for view in views:
@@ -97,7 +98,7 @@ class Extents:
         make_folder(path.parent)
         fd = open_file(path, os.O_WRONLY | os.O_EXCL)
         try:
-            count = sum(os.writev(fd, batch) for batch in _batches(views))
+            count = sum(os.writev(fd, batch) for batch in batches(views))
             if count != nbytes:
                 raise OSError(f"its disk took {count} of {nbytes} bytes")
         except OSError:
@@ -117,14 +118,26 @@ class Extents:
         return size >= extent.stop - extent.offset
 
     @contextmanager
-    def locks(self) -> Iterator["RangeLock"]:
-        # A description of its own, since that is what such locks belong to.
-        fd = open_file(self.entry.folder / "ranges", os.O_RDWR)
-        try:
-            yield RangeLock(fd)
-        finally:
-            RangeLock(fd).release()  # Closing would not do, were a child forked meanwhile.
-            os.close(fd)
+    def locked(self, offset: int, nbytes: int) -> Iterator[bool]:
+        """Lock a range, waiting for whoever is fetching it. Yields False if that fails.
+
+        Only the holder changes a range's extents. The others then read them from the disk.
+        """
+        store = self.entry.store
+        give_up = time.monotonic() + min(store.job.config.timeout, _LONGEST_WAIT)
+        with ExitStack() as held:
+            try:
+                # Open it anew, since these locks belong to an open file description.
+                fd = open_file(self.entry.folder / "ranges", os.O_RDWR)
+                held.callback(_unlock_and_close, fd)
+                while not (locked := _lock(fd, offset, nbytes)) and store.waits_for_others:
+                    store.job.sleep(0.005)
+                    if time.monotonic() > give_up:
+                        store.waits_for_others = False
+            except OSError as error:
+                store.failed(error)
+                locked = False
+            yield locked
 
     def _list(self, stripe: int) -> list[Extent]:
         try:
@@ -141,37 +154,26 @@ class Extents:
         return f"{self.entry.folder}/{offset // _STRIPE_BYTES}/{offset}-{stop - offset}-{checksum}"
 
     def _hasher(self, offset: int) -> xxhash.xxh3_64:
-        # It covers the place too, so that right bytes in the wrong place fail.
+        # Hash the entry and the offset too, so that an extent in the wrong place fails.
         return xxhash.xxh3_64(f"{self.entry.folder.name}/{offset}/".encode())
 
 
-class RangeLock:
-    """Whoever holds a range fetches it, and the others then read it from the disk."""
+def _lock(fd: int, offset: int, nbytes: int, kind: int = fcntl.F_WRLCK) -> bool:
+    request = struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, nbytes, 0)
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, request)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
 
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
 
-    def take(self, offset: int, nbytes: int) -> bool:
-        try:
-            self._set(fcntl.F_WRLCK, offset, nbytes)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def release(self) -> None:
-        with suppress(OSError):
-            self._set(fcntl.F_UNLCK, 0, 0)
-
-    def _set(self, kind: int, offset: int, nbytes: int) -> None:
-        request = struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, nbytes, 0)
-        fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, request)
+def _unlock_and_close(fd: int) -> None:
+    with suppress(OSError):
+        _lock(fd, 0, 0, fcntl.F_UNLCK)  # Closing is not enough after a fork.
+    os.close(fd)
 
 
 def _scratch(nbytes: int) -> Iterator[Sequence[memoryview]]:
-    """Room for bytes that are only hashed: one small buffer, over and over."""
+    """Buffers for bytes that are only hashed: one small buffer, over and over."""
     buffer = memoryview(bytearray(min(nbytes, _SCRATCH_BYTES)))
     return ([buffer[: nbytes - done]] for done in range(0, nbytes, _SCRATCH_BYTES))
-
-
-def _batches(views: Sequence[memoryview]) -> Iterator[Sequence[memoryview]]:
-    return (views[first : first + _IOV_MAX] for first in range(0, len(views), _IOV_MAX))

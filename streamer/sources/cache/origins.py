@@ -1,33 +1,36 @@
-"""Asking a load's origins, or, when they are down, the record of what they last said."""
+"""Asking a load's origins for metadata or, while they are down, replaying their last answers."""
 
+import json
+import logging
 import os
 import re
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
+import xxhash
+
 from streamer.errors import DeniedError, IntegrityError, NotFoundError, error_for
-from streamer.formats import is_web_page
 from streamer.runtime.job import Job
-from streamer.sources import locate
-from streamer.sources.base import Location, Source
-from streamer.sources.http.retry import OutageError
+from streamer.sources import SCHEMES, locate
+from streamer.sources.base import Location, OutageError, Source, is_web_page
 from streamer.urls import scheme_of, unsigned
 
 from .extents import Extents
-from .record import Answers, Record
-from .source import CachedSource, Facts, facts_of
-from .store import Entry, Store, key_of
+from .source import CachedSource, FileInfo
+from .store import CacheEntry, CacheStore, key_of, open_file
 
-T = TypeVar("T")
-Route = Callable[[Job], Location]
+logger = logging.getLogger(__name__)
 
-# The variables that decide which server a store's name leads to.
-_SETTINGS = {"s3": "AWS_", "gs": "GOOGLE_ GCS_ STORAGE_", "az": "AZURE_", "hf": "HF_"}
+Answer = dict[str, Any]
+"""One of `{"file": FileInfo or None}`, `{"names": a listing}` and `{"refused": an error code}`."""
+
+_LONGEST_ANSWERS = 16 << 20
+# Which of a store's variables decide the server that its URLs lead to.
 _SERVER = re.compile(
     "ENDPOINT|PROFILE|CONFIG_FILE|STORAGE_ACCOUNT(_NAME)?$|_URL|EMULATOR|CONNECTION"
 )
@@ -40,175 +43,201 @@ class Origins:
         self, job: Job, folder: str | os.PathLike[str], sources: Sequence[str], choices: object
     ) -> None:
         self.job = job
-        self._store = job.shared(Store, partial(Store, job, folder))
-        self._record = Record(self._store, key_of([_identity(s) for s in sources], choices))
-        self._recorded = self._record.read()
-        self._answers: Answers = {}
+        self._store = job.shared(CacheStore, partial(CacheStore, job, folder))
+        self._file = _AnswerFile(self._store, key_of([_identity(s) for s in sources], choices))
+        self._saved = self._file.read()
+        self._answers: dict[str, Answer] = {}
         self._changed = False
         self._down: set[str] = set()
         self._lock = threading.Lock()
-        self._scout = _Scout(job)
-        self._entries: list[tuple[str, Entry]] = []
-        _on_stop(job, self._spoil_if_wrong)
+        self._entries: list[tuple[str, CacheEntry]] = []
+        # With a saved answer to fall back on, give up on a server within seconds.
+        retries, timeout = min(job.config.retries, 2), min(job.config.timeout, 2.0)
+        self._quick_job = job.child(replace(job.config, retries=retries, timeout=timeout))
+        self._quick_job.longest_sleep = 0.2
+        hooks = ExitStack()
+        hooks.enter_context(job.on_cancel(self._invalidate_if_corrupt))
+        job.add_cleanup(hooks.close)
 
     def locate(self, source: str) -> Location:
         return _CachedLocation(self, lambda job: locate(job, source), key_of(_identity(source)))
 
     def remember(self) -> None:
-        # A file that cannot be kept would have to come from the origin, whatever its version.
+        # A file that cannot be cached would have to come from the origin, whatever its version.
         whole = {"file": None} not in self._answers.values()
-        if whole and not self._down and self._answers != self._recorded:
-            self._record.write(self._answers)
-        self._store.trim()  # Only now, when this load's own files are open and so safe.
+        if whole and not self._down and self._answers != self._saved:
+            self._file.write(self._answers)
+        self._store.trim()  # Only now, when this load's own files are open and so cannot go.
 
-    def open(self, place: "_CachedLocation") -> Source:
-        source, answer, direct = self._ask(place, "open", lambda at: at.open(), _file_answer)
-        facts = Facts(*answer["file"]) if answer.get("file") else None
-        entry = self._store.open(key_of(facts.name, facts.version), facts.size) if facts else None
+    def open(self, at: "_CachedLocation") -> Source:
+        source, answer, by_load = self.request(at, "open")
+        info = FileInfo(*answer["file"]) if answer.get("file") else None
+        entry = self._store.open(key_of(info.name, info.version), info.size) if info else None
 
         def open_origin() -> Source:
-            return source if source and direct else place.route(self.job).open()
+            return source if source and by_load else at.origin(self.job).open()
 
-        if facts is None or entry is None:
+        if info is None or entry is None:
+            logger.debug("%s: not cacheable, so it is read from its origin", at.name)
             origin = open_origin()
-            self._note(place, "open", _file_answer(origin))
+            self._note(at, "open", _file_answer(origin))
             return origin
-        self._entries.append((facts.name, entry))
-        return CachedSource(facts, Extents(entry), open_origin, source.head if source else None)
+        self._entries.append((info.name, entry))
+        return CachedSource(info, Extents(entry), open_origin, source.head if source else None)
 
-    def children(self, place: "_CachedLocation") -> list[str] | None:
-        _, answer, _ = self._ask(place, "children", lambda at: at.children(), _listing_answer)
-        names: list[str] | None = answer["names"]
-        return names
-
-    def _ask(
-        self,
-        place: "_CachedLocation",
-        verb: str,
-        call: Callable[[Location], T],
-        describe: Callable[[T], dict[str, Any]],
-    ) -> tuple[T | None, dict[str, Any], bool]:
-        """The result (`None` in an outage), its description, and whether the load's job got it."""
-        recorded = None if self._changed else self._recorded.get(key_of(place.key, verb))
-        # With something to fall back on, an outage is not worth the load's full patience.
-        direct = recorded is None
+    def request(
+        self, at: "_CachedLocation", verb: Literal["open", "children"]
+    ) -> tuple[Source | None, Answer, bool]:
+        """The file if one was opened, the answer, and whether the load's own job asked."""
+        saved = None if self._changed else self._saved.get(key_of(at.key, verb))
+        server = "/".join(at.name.split("/")[:3])
         try:
-            if direct or _server_of(place.name) not in self._down:
-                result = call(place.route(self.job if direct else self._scout))
-                self._note(place, verb, answer := describe(result))
-                return result, answer, direct
+            if saved is None or server not in self._down:
+                origin = at.origin(self.job if saved is None else self._quick_job)
+                source = origin.open() if verb == "open" else None
+                answer = _file_answer(source) if source else _listing_answer(origin.children())
+                self._note(at, verb, answer)
+                return source, answer, saved is None
         except (NotFoundError, DeniedError) as error:
-            self._note(place, verb, {"refused": error.code})
+            self._note(at, verb, {"refused": error.code})
             raise
-        except OutageError:
-            if direct:
+        except OutageError as error:
+            if saved is None:
                 raise
-        assert recorded is not None
-        if not self._fall_back(place):
-            return self._ask(place, verb, call, describe)
-        if "refused" in recorded:
-            message = f"{place.name} could not be read when its origin last answered"
-            raise error_for(recorded["refused"], message)
-        return None, recorded, False
+            logger.debug("%s: falling back on the cache (%s)", at.name, error)
+        assert saved is not None
+        if not self._fall_back(at.name, server):
+            return self.request(at, verb)
+        if "refused" in saved:
+            message = f"{at.name} could not be read when its origin last answered"
+            raise error_for(saved["refused"], message)
+        return None, saved, False
 
-    def _fall_back(self, place: "_CachedLocation") -> bool:
-        self.job.guard.check_url(place.name, place.name)
+    def _fall_back(self, name: str, server: str) -> bool:
+        """Use saved answers for `server` from now on. False if they have proved out of date."""
+        self.job.guard.check_url(name, name)
         with self._lock:
             if self._changed:
                 return False
-            self._down.add(_server_of(place.name))
+            self._down.add(server)
         self._store.warn(
-            "outage",
-            f"the origin of {place.name} is down, so the cached copy is used; it may be stale",
+            "outage", f"the origin of {name} is down, so the cached copy is used; it may be stale"
         )
         return True
 
-    def _note(self, place: "_CachedLocation", verb: str, answer: dict[str, Any]) -> None:
-        """Take in a live answer. One that differs from the record ends all use of the record."""
-        key = key_of(place.key, verb)
+    def _note(self, at: "_CachedLocation", verb: str, answer: Answer) -> None:
+        """Keep a live answer. If it differs from the saved one, all saved answers are dropped."""
+        key = key_of(at.key, verb)
         with self._lock:
             self._answers[key] = answer
-            if self._recorded.get(key, answer) == answer:
+            if self._saved.get(key, answer) == answer:
                 return
             self._changed = True
-            self._record.forget()
+            self._file.delete()
             if self._down:
                 raise IntegrityError(
-                    f"{place.name} has changed since it was cached, and the origin stopped "
-                    "answering for the rest of the model; load it again once the origin is back"
+                    f"{at.name} has changed since it was cached, and the origin stopped "
+                    "answering for the rest of the model; load it again once the origin is back",
+                    source=at.name,
                 )
 
-    def _spoil_if_wrong(self) -> None:
+    def _invalidate_if_corrupt(self) -> None:
         """Bytes that arrived wrong pass the cache's own checksums, and would fail every load."""
         if isinstance(failure := self.job.failure, IntegrityError):
             for name, entry in self._entries:
-                if name in str(failure):
-                    entry.spoil()
+                # An error from another rank has no source, so any file may be at fault.
+                if failure.source in (name, None):
+                    entry.invalidate()
 
 
 class _CachedLocation(Location):
-    def __init__(self, origins: Origins, route: Route, key: str) -> None:
+    """`origin` gives the uncached location for a job. `key` names its saved answers."""
+
+    def __init__(self, origins: Origins, origin: Callable[[Job], Location], key: str) -> None:
         self._origins = origins
-        self.route = route
+        self.origin = origin
         self.key = key
-        self.name = route(origins.job).name
+        self.name = origin(origins.job).name
 
     def open(self) -> Source:
         return self._origins.open(self)
 
     def children(self) -> list[str] | None:
-        return self._origins.children(self)
+        names: list[str] | None = self._origins.request(self, "children")[1]["names"]
+        return names
 
     def child(self, path: str) -> Location:
         key = key_of(self.key, "child", path)
-        return _CachedLocation(self._origins, lambda job: self.route(job).child(path), key)
+        return _CachedLocation(self._origins, lambda job: self.origin(job).child(path), key)
 
     def parent(self) -> Location:
         key = key_of(self.key, "parent")
-        return _CachedLocation(self._origins, lambda job: self.route(job).parent(), key)
+        return _CachedLocation(self._origins, lambda job: self.origin(job).parent(), key)
 
 
-class _Scout(Job):
-    """A job that gives up on a server within seconds. It stops and ends with the load's."""
+class _AnswerFile:
+    """One load's answers on disk. They are replaced together, so as never to mix two models."""
 
-    def __init__(self, job: Job) -> None:
-        retries, timeout = min(job.config.retries, 2), min(job.config.timeout, 2.0)
-        super().__init__(replace(job.config, retries=retries, timeout=timeout), job.guard)
-        self.meter, self.warnings = job.meter, job.warnings
-        _on_stop(job, self.stop)
-        job.add_cleanup(self.close)
+    def __init__(self, store: CacheStore, key: str) -> None:
+        self._key = key
+        self._entry = store.open(key, _LONGEST_ANSWERS)
 
-    def sleep(self, seconds: float) -> None:
-        super().sleep(min(seconds, 0.2))
+    def read(self) -> dict[str, Answer]:
+        """Empty if the file is missing or damaged."""
+        if self._entry is not None:
+            with suppress(OSError), open(self._entry.folder / "answers", "rb") as file:
+                checksum, _, body = file.read(_LONGEST_ANSWERS).partition(b"\n")
+                if checksum == self._checksum(body):
+                    return dict(json.loads(body))
+        return {}
+
+    def write(self, answers: dict[str, Answer]) -> None:
+        body = json.dumps(answers).encode()
+        text = self._checksum(body) + b"\n" + body
+        if self._entry is None or len(text) > _LONGEST_ANSWERS:
+            return
+        try:
+            self.delete()
+            if self._entry.resize(len(text)):
+                # The checksum makes the write atomic. Of two writers at once, the first wins.
+                fd = open_file(self._entry.folder / "answers", os.O_WRONLY | os.O_EXCL)
+                with open(fd, "wb") as file:
+                    file.write(text)
+        except FileExistsError:
+            pass
+        except OSError as error:
+            self._entry.store.failed(error)
+
+    def delete(self) -> None:
+        if self._entry is not None:
+            with suppress(OSError):
+                (self._entry.folder / "answers").unlink()
+
+    def _checksum(self, body: bytes) -> bytes:
+        return xxhash.xxh3_128_hexdigest(self._key.encode() + body).encode()
 
 
-def _on_stop(job: Job, call: Callable[[], None]) -> None:
-    watch = ExitStack()
-    watch.enter_context(job.on_cancel(call))
-    job.add_cleanup(watch.close)
-
-
-def _file_answer(source: Source) -> dict[str, Any]:
-    if is_web_page(source.head):  # A folder's page, which may differ each time, stands for no file.
+def _file_answer(source: Source) -> Answer:
+    if is_web_page(source.head):  # A folder's index page is no file, and may differ each time.
         return {"refused": NotFoundError.code}
-    facts = facts_of(source)
-    return {"file": facts and list(facts)}
+    # Servers answer for an empty file with a 416, which need not carry a version.
+    version = source.version or (None if source.size else "empty")
+    if not source.remote or version is None:
+        return {"file": None}
+    digest = source.sha256.hex() if source.sha256 else None
+    return {"file": list(FileInfo(source.name, source.size, version, source.sequential, digest))}
 
 
-def _listing_answer(names: list[str] | None) -> dict[str, Any]:
+def _listing_answer(names: list[str] | None) -> Answer:
     return {"names": names and sorted(names)}
-
-
-def _server_of(name: str) -> str:
-    return "/".join(name.split("/")[:3])
 
 
 def _identity(source: str) -> object:
     """What a source string means, without the signature that differs from load to load."""
-    scheme = scheme_of(source)
+    scheme = scheme_of(source) or "file"
     if scheme in ("http", "https"):
         return unsigned(source), urlsplit(source).username
-    prefixes = tuple(_SETTINGS.get(scheme or "", "").split())
+    prefixes = SCHEMES[scheme].variables if scheme in SCHEMES else ()
     settings = [
         (k, v) for k, v in os.environ.items() if k.startswith(prefixes) and _SERVER.search(k)
     ]

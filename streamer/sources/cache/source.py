@@ -1,26 +1,32 @@
-"""A remote file read from the disk where it is there, and from its origin where it is not."""
+"""A remote file, read from the disk where it is cached and from its origin where it is not.
+
+A reader writes what it has just received, from the load's own memory, while the other readers keep
+the network busy. So the cache holds no buffers, and has nothing left to write when a load returns.
+"""
 
 import io
+import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 from streamer.errors import IntegrityError
-from streamer.sources.base import PROBE_BYTES, Reader, Source
+from streamer.runtime.meter import BusyTimer, Counter
+from streamer.sources.base import PROBE_BYTES, Reader, Source, split
 
 from .extents import EXTENT_BYTES, Extent, Extents
-from .pace import Pace
 
-_LONGEST_WAIT = 10.0
+logger = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 2.0
+_FAST_DISK = 500e6
+_UNNOTICED_SHARE = 0.1
 
 
-class Facts(NamedTuple):
-    """What opening a file told of it."""
-
+class FileInfo(NamedTuple):
     name: str
     size: int
     version: str
@@ -28,36 +34,30 @@ class Facts(NamedTuple):
     sha256: str | None
 
 
-def facts_of(source: Source) -> Facts | None:
-    """`None` for a file that is not to be kept: a local one, or one with no version."""
-    # Servers answer for an empty file with a 416, which need not carry a version.
-    version = source.version or (None if source.size else "empty")
-    if not source.remote or version is None:
-        return None
-    digest = source.sha256 and source.sha256.hex()
-    return Facts(source.name, source.size, version, source.sequential, digest or None)
-
-
 class CachedSource(Source):
     remote = True
 
     def __init__(
-        self, facts: Facts, extents: Extents, open_origin: Callable[[], Source], head: bytes | None
+        self,
+        info: FileInfo,
+        extents: Extents,
+        open_origin: Callable[[], Source],
+        head: bytes | None,
     ) -> None:
         """`head` is `None` if the origin is down. `open_origin` is called at the first miss."""
-        self.name, self.size, self.version, self.sequential, digest = facts
+        self.name, self.size, self.version, self.sequential, digest = info
         self.sha256 = bytes.fromhex(digest) if digest else None
         self.extents = extents
-        self.store = extents.entry.store
-        self.pace = self.store.job.shared(Pace, Pace)
+        self.job = extents.entry.store.job
+        self.hit_bytes, self.missed_bytes = Counter(), Counter()
+        self.job.add_cleanup(self._log_totals)
+        self.throttle = self.job.shared(_WriteThrottle, _WriteThrottle)
         self._open_origin = open_origin
         self._origin: Source | None = None
         self._opening = threading.Lock()
-        if head is None:
-            self.head = self.read(0, min(self.size, PROBE_BYTES))
-        else:
-            self.head = head
-            # Reading it as if from the origin puts it on the disk, or mends it there.
+        self.head = self.read(0, min(self.size, PROBE_BYTES)) if head is None else head
+        if head is not None:
+            # Reading it as if from the origin stores it on the disk, or repairs it there.
             with _CachedReader(self, 0, len(head), partial(_BytesReader, head)) as reader:
                 reader.fill([memoryview(bytearray(len(head)))])
 
@@ -67,15 +67,39 @@ class CachedSource(Source):
     def _origin_reader(self, offset: int, nbytes: int) -> Reader:
         with self._opening:
             if self._origin is None:
-                self.store.job.raise_if_cancelled()
+                self.job.raise_if_cancelled()
                 origin = self._open_origin()
                 if (origin.version, origin.size) != (self.version, self.size):
                     raise IntegrityError(
                         f"{self.name} is no longer the version that this load began with; "
-                        "load it again"
+                        "load it again",
+                        source=self.name,
                     )
                 self._origin = origin
         return self._origin.reader(offset, nbytes)
+
+    def _log_totals(self) -> None:
+        hit, missed = self.hit_bytes.value, self.missed_bytes.value
+        logger.debug("%s: the cache hit %d bytes and missed %d", self.name, hit, missed)
+
+
+class _WriteThrottle:
+    """Stops one job's writes to the cache while a slow disk would hold up its load."""
+
+    def __init__(self) -> None:
+        self.fetching_ns, self.writing_ns, self.written = Counter(), Counter(), Counter()
+        self.disk = BusyTimer()
+
+    def may_write(self) -> bool:
+        unnoticed = self.writing_ns.value <= _UNNOTICED_SHARE * self.fetching_ns.value
+        return unnoticed or self.disk.seconds <= _GRACE_SECONDS + self.written.value / _FAST_DISK
+
+
+@contextmanager
+def _timed(total_ns: Counter) -> Iterator[None]:
+    started = time.perf_counter_ns()
+    yield
+    total_ns.add(time.perf_counter_ns() - started)
 
 
 class _BytesReader(Reader):
@@ -87,30 +111,6 @@ class _BytesReader(Reader):
             buffer[:] = self._rest.read(len(buffer))
 
 
-class _Views:
-    """Buffers laid end to end, used up from the front."""
-
-    def __init__(self, buffers: Sequence[memoryview]) -> None:
-        self._views = deque(view.cast("B") for view in buffers if view.nbytes)
-        self.nbytes = sum(map(len, self._views))
-
-    def take(self, nbytes: int) -> list[memoryview]:
-        taken = []
-        self.nbytes -= nbytes
-        while nbytes:
-            view = self._views.popleft()
-            if len(view) > nbytes:
-                self._views.appendleft(view[nbytes:])
-                view = view[:nbytes]
-            taken.append(view)
-            nbytes -= len(view)
-        return taken
-
-    def put_back(self, views: list[memoryview]) -> None:
-        self._views.extendleft(reversed(views))
-        self.nbytes += sum(map(len, views))
-
-
 class _CachedReader(Reader):
     def __init__(
         self, source: CachedSource, start: int, stop: int, fetch: Callable[[int, int], Reader]
@@ -118,7 +118,7 @@ class _CachedReader(Reader):
         self._source = source
         self._fetch = fetch
         self._extents = source.extents
-        self._store = source.store
+        self._store = source.extents.entry.store
         self._position = start
         self._stop = stop
         self._origin: Reader | None = None
@@ -126,15 +126,15 @@ class _CachedReader(Reader):
         """What `_origin` has yet to deliver."""
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
-        wanted = _Views(buffers)
-        while wanted.nbytes and self._from_disk(wanted, self._extents.find(self._position)):
+        wanted = [buffer for buffer in buffers if buffer]
+        while wanted and self._hit(wanted, self._extents.find(self._position)):
             pass
-        if not wanted.nbytes:
+        if not wanted:
             return
-        with self._locked(wanted.nbytes) as locked:
-            while wanted.nbytes:
+        with self._extents.locked(self._position, sum(map(len, wanted))) as locked:
+            while wanted:
                 extent = self._extents.find(self._position, afresh=True)
-                if not self._from_disk(wanted, extent):
+                if not self._hit(wanted, extent):
                     self._miss(wanted, extent, locked)
 
     def close(self) -> None:
@@ -142,45 +142,49 @@ class _CachedReader(Reader):
             self._origin.close()
             self._origin = None
 
-    def _from_disk(self, wanted: _Views, extent: Extent | None) -> bool:
-        if extent is None or extent.offset > self._position:
+    @property
+    def _streaming(self) -> bool:
+        """Whether leaving the origin would mean reading it again from its first byte."""
+        return self._origin is not None and self._source.sequential
+
+    def _hit(self, wanted: list[memoryview], extent: Extent | None) -> bool:
+        """Read the next bytes from the disk, if it has them, and remove them from `wanted`."""
+        if extent is None or extent.offset > self._position or self._streaming:
             return False
-        if self._origin is not None and self._source.sequential:
-            return False  # To come back to the origin would be to start again from its first byte.
         self._store.job.raise_if_cancelled()
-        stop = min(extent.stop, self._position + wanted.nbytes)
-        views = wanted.take(stop - self._position)
+        views, rest = split(wanted, extent.stop - self._position)
         if not self._extents.read(extent, self._position, views):
-            wanted.put_back(views)
             return False
-        self._position = stop
+        wanted[:], nbytes = rest, sum(map(len, views))
+        self._position += nbytes
+        self._source.hit_bytes.add(nbytes)
         return True
 
-    def _miss(self, wanted: _Views, extent: Extent | None, locked: bool) -> None:
-        """Fetch the next bytes, up to an extent's worth. `extent` is what `find` gave."""
+    def _miss(self, wanted: list[memoryview], extent: Extent | None, locked: bool) -> None:
+        """Fetch up to an extent's worth, and remove it from `wanted`. `extent` is from `find`."""
         start = self._position
-        passing = self._origin is not None and self._source.sequential
-        held = extent is not None and extent.offset <= start
-        if extent and held and locked and not passing and self._discard(extent):
+        on_disk = extent is not None and extent.offset <= start
+        if extent and on_disk and locked and not self._streaming and self._discard(extent):
             return
-        stop = min(start + wanted.nbytes, start - start % EXTENT_BYTES + EXTENT_BYTES)
+        limit = start - start % EXTENT_BYTES + EXTENT_BYTES
         if extent is not None:
-            stop = min(stop, extent.stop if held else extent.offset)
-        views = wanted.take(stop - start)
-        with self._source.pace.fetching():
+            limit = min(limit, extent.stop if on_disk else extent.offset)
+        views, wanted[:] = split(wanted[:], limit - start)
+        stop = start + sum(map(len, views))
+        with _timed(self._source.throttle.fetching_ns):
             self._origin_for(start, stop).fill(views)
         self._position = stop
         self._origin_range = range(stop, self._origin_range.stop)
-        if locked and not held:
-            self._keep(start, views, stop - start)
+        self._source.missed_bytes.add(stop - start)
+        if locked and not on_disk:
+            self._write(start, views, stop - start)
 
     def _origin_for(self, start: int, stop: int) -> Reader:
         """One request serves as much of the range as the disk lacks."""
         left = self._origin_range
         if self._origin is None or left.start != start or left.stop < stop:
             self.close()
-            sequential = self._source.sequential
-            end = self._stop if sequential else self._extents.gap_end(stop, self._stop)
+            end = self._stop if self._source.sequential else self._extents.gap_end(stop, self._stop)
             self._origin = self._fetch(start, end - start)
             self._origin_range = range(start, end)
         return self._origin
@@ -199,34 +203,19 @@ class _CachedReader(Reader):
             )
         return True
 
-    def _keep(self, offset: int, views: list[memoryview], nbytes: int) -> None:
-        if not self._source.pace.may_write():
+    def _write(self, offset: int, views: list[memoryview], nbytes: int) -> None:
+        throttle = self._source.throttle
+        if not throttle.may_write():
             self._store.warn(
-                "pace",
+                "slow disk",
                 f"the disk of {self._store.folder.parent} is slower than {self._source.name} "
                 "arrives, so part of it is left for a later load to keep; use a faster disk",
             )
             return
         try:
-            with self._source.pace.writing(nbytes):
-                if self._extents.entry.make_room(nbytes):
+            with _timed(throttle.writing_ns), throttle.disk:
+                if self._extents.entry.reserve(nbytes):
                     self._extents.write(offset, views)
+            throttle.written.add(nbytes)
         except OSError as error:
             self._store.failed(error)
-
-    @contextmanager
-    def _locked(self, nbytes: int) -> Iterator[bool]:
-        """Wait for whoever is fetching these bytes. Only a range's holder changes its extents."""
-        job, pace = self._store.job, self._source.pace
-        give_up = time.monotonic() + min(job.config.timeout, _LONGEST_WAIT)
-        with ExitStack() as held:
-            try:
-                lock = held.enter_context(self._extents.locks())
-                while not (locked := lock.take(self._position, nbytes)) and pace.patient:
-                    job.sleep(0.005)
-                    if time.monotonic() > give_up:
-                        pace.patient = False
-            except OSError as error:
-                self._store.failed(error)
-                locked = False
-            yield locked

@@ -1,10 +1,10 @@
-"""The cache's folder: its entries, their share of its size, and which of them goes first.
+"""The cache's folder: its entries, the space that each may use, and their eviction.
 
     v1/lock                  held while an entry is opened, grown or evicted
     v1/KEY-SIZE/claim        the bytes that the entry may hold; locked, shared, by all who use it
     v1/KEY-SIZE/...          the entry's own files
 
-An entry claims room before it writes, so a process that is killed leaves nothing uncounted.
+An entry claims space before it writes, so a process that is killed leaves nothing uncounted.
 """
 
 import fcntl
@@ -13,6 +13,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import threading
 import time
 from collections.abc import Iterator
@@ -24,8 +25,6 @@ from typing import NamedTuple
 from streamer.runtime.job import Job
 from streamer.units import KiB, MiB, format_size
 
-from .modes import make_folder, open_file
-
 FORMAT = "v1"
 
 _ENTRY = re.compile(r"[0-9a-f]{32}-([0-9]{1,19})")
@@ -34,9 +33,9 @@ _CLAIM_STEP = 128 * MiB
 _LOCK_SECONDS = 5.0
 
 
-def key_of(*facts: object) -> str:
+def key_of(*parts: object) -> str:
     """Names on disk are digests, so they give away nothing of a URL."""
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 class _Claim(NamedTuple):
@@ -45,19 +44,21 @@ class _Claim(NamedTuple):
     nbytes: int
 
 
-class Store:
+class CacheStore:
     """One job's use of the folder."""
 
     def __init__(self, job: Job, folder: str | os.PathLike[str]) -> None:
         self.job = job
         self.folder = Path(os.path.abspath(os.path.expanduser(folder)), FORMAT)
         self.writable = True
+        self.waits_for_others = True
+        """False once a wait for another process's range has timed out."""
         self._usable = True
-        self._turn = threading.Lock()
+        self._thread_lock = threading.Lock()
         self._warned: dict[str, object] = {}
 
     def warn(self, topic: str, message: str) -> None:
-        """Once a load for each topic."""
+        """Warn at most once per load for each topic."""
         mine = object()
         if self._warned.setdefault(topic, mine) is mine:
             self.job.warn(message)
@@ -75,8 +76,8 @@ class Store:
             "check its disk's free space and its permissions",
         )
 
-    def open(self, key: str, size: int) -> "Entry | None":
-        """An entry of at most `size` bytes, safe from eviction until the job ends."""
+    def open(self, key: str, size: int) -> "CacheEntry | None":
+        """Open an entry of at most `size` bytes, safe from eviction until the job ends."""
         if not self._usable:
             return None
         folder = self.folder / f"{key}-{size}"
@@ -93,20 +94,20 @@ class Store:
         except OSError as error:
             self.failed(error)
             return None
-        return Entry(self, folder, fd, size)
+        return CacheEntry(self, folder, fd, size)
 
-    def grow(self, entry: "Entry", least: int) -> int:
-        """Claim at least `least` more bytes, and count those granted. Zero if there is no room."""
+    def grow(self, entry: "CacheEntry", least: int) -> int:
+        """Claim at least `least` more bytes, and count those granted. Zero if the cache is full."""
         with self._locked():
             own = _read_claim(entry.folder, entry.size).nbytes
             if own == entry.size:
                 return entry.size
-            # A header takes only its own room, lest `inspect` evict a model.
+            # A header claims only its own size, so that `inspect` does not evict a model.
             wanted = min(entry.size - own, least if least < MiB else max(least, _CLAIM_STEP))
             claims = list(self._claims())
-            used = _room_of(claims)
+            used = _space_of(claims)
             limit = self.job.config.cache_bytes or (used + shutil.disk_usage(self.folder).free) // 2
-            # A file that can never fit evicts nothing for its tensors.
+            # Evict nothing for the tensors of a file that can never fit.
             if least < MiB or entry.size + _ENTRY_OVERHEAD <= limit:
                 used = _evict_down_to(claims, limit - wanted)
             granted = min(wanted, limit - used)
@@ -120,7 +121,7 @@ class Store:
         return 0
 
     def trim(self) -> None:
-        """The size may have been lowered since the last write."""
+        """Evict down to `cache_bytes`, which may have been lowered since the last write."""
         if self.job.config.cache_bytes and self._usable:
             with suppress(OSError), self._locked():
                 _evict_down_to(list(self._claims()), self.job.config.cache_bytes)
@@ -132,7 +133,7 @@ class Store:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with self._turn:
+        with self._thread_lock:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             make_folder(self.folder)
             fd = open_file(self.folder / "lock", os.O_RDWR)
@@ -145,37 +146,58 @@ class Store:
                     self.job.sleep(0.002)
                 yield
             finally:
-                fcntl.flock(fd, fcntl.LOCK_UN)  # A child forked meanwhile would keep it otherwise.
+                fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough after a fork.
                 os.close(fd)
 
 
-class Entry:
-    def __init__(self, store: Store, folder: Path, fd: int, size: int) -> None:
+class CacheEntry:
+    def __init__(self, store: CacheStore, folder: Path, fd: int, size: int) -> None:
         self.store = store
         self.folder = folder
         self.fd = fd
         self.size = size
-        self._credit = 0
+        self._reserved = 0
         self._lock = threading.Lock()
 
-    def make_room(self, nbytes: int) -> bool:
-        """Whether `nbytes` may now be written."""
+    def reserve(self, nbytes: int) -> bool:
+        """Claim space for `nbytes` more. False if they may not be written."""
         with self._lock:
-            if self.store.writable and self._credit < nbytes:
-                self._credit += self.store.grow(self, nbytes - self._credit)
+            if self.store.writable and self._reserved < nbytes:
+                self._reserved += self.store.grow(self, nbytes - self._reserved)
             if not self.store.writable:
                 return False
-            self._credit -= nbytes
+            self._reserved -= nbytes
             return True
 
     def resize(self, nbytes: int) -> bool:
-        """Whether the entry may now hold `nbytes` in all."""
-        return self.make_room(max(0, nbytes - _read_claim(self.folder, self.size).nbytes))
+        """Claim space for `nbytes` in all. False if they may not be written."""
+        return self.reserve(max(0, nbytes - _read_claim(self.folder, self.size).nbytes))
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """Have the next load start this entry afresh."""
         with suppress(OSError):
             os.close(open_file(self.folder / "spoiled", os.O_WRONLY))
+
+
+def make_folder(path: Path) -> None:
+    with suppress(FileExistsError):
+        os.mkdir(path, 0o770)
+        _grant_group(path, stat.S_IRWXG)
+
+
+def open_file(path: Path, flags: int) -> int:
+    """Open a file, creating it if need be, closed to users outside the group."""
+    fd = os.open(path, flags | os.O_CREAT, 0o660)
+    _grant_group(path, stat.S_IRGRP | stat.S_IWGRP)
+    return fd
+
+
+def _grant_group(path: Path, rights: int) -> None:
+    """If the group may write the parent folder, let it write this too, despite the umask."""
+    with suppress(OSError):  # It may be another user's.
+        mode = path.stat().st_mode
+        if mode & rights != rights and path.parent.stat().st_mode & stat.S_IWGRP:
+            path.chmod(stat.S_IMODE(mode) | rights)
 
 
 def _read_claim(folder: Path, size: int) -> _Claim:
@@ -200,16 +222,16 @@ def _try_lock(fd: int) -> bool:
     return True
 
 
-def _room_of(claims: list[_Claim]) -> int:
+def _space_of(claims: list[_Claim]) -> int:
     return sum(claim.nbytes + _ENTRY_OVERHEAD for claim in claims)
 
 
 def _evict_down_to(claims: list[_Claim], nbytes: int) -> int:
-    """Least recently used first. Returns the room that the rest take."""
-    used = _room_of(claims)
+    """Evict the least recently used first. Returns the space that the rest take."""
+    used = _space_of(claims)
     for claim in sorted(claims):
         if used > nbytes and _evict(claim.folder):
-            used -= _room_of([claim])
+            used -= _space_of([claim])
     return used
 
 

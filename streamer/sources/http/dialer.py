@@ -1,27 +1,58 @@
 """Making connections: addresses, proxies and TLS."""
 
-import http.client
 import ipaddress
 import itertools
 import socket
 import ssl
 import threading
 import urllib.request
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple
 
-from streamer.errors import DeniedError, SourceError
+from streamer.errors import DeniedError, OptionError, SourceError
 from streamer.protocol.http_client import tls_context
 from streamer.runtime.guard import Guard
 from streamer.runtime.job import Job
-from streamer.urls import Origin
+from streamer.urls import Origin, basic_credentials, origin_of, scheme_of
 
-from .connection import Wire
-from .proxies import Proxy, proxy_for
-from .stalls import TransientError, Watch, interruptibly
+from .connection import Connection
+from .stalls import StallDetector, TransientError, interruptibly
 
 _Address = tuple[int, Any]
+
+
+class Proxy(NamedTuple):
+    origin: Origin
+    headers: Mapping[str, str]
+
+
+def proxy_for(server: Origin, variables: Mapping[str, str]) -> Proxy | None:
+    """The proxy, if any, that `urllib.request.getproxies()` names for a server."""
+    key = server.scheme if server.scheme in variables else "all"
+    url = variables.get(key)
+    if not url or any(_exempts(rule, server) for rule in variables.get("no", "").split(",")):
+        return None
+    url = url if scheme_of(url) else f"http://{url}"
+    with suppress(OptionError):
+        if scheme_of(url) == "http":
+            origin, credentials = origin_of(url), basic_credentials(url)
+            return Proxy(origin, {"Proxy-Authorization": credentials} if credentials else {})
+    raise SourceError(
+        f"the proxy in {key}_proxy cannot be used; write it as http://host:port, or add "
+        f"{server.host} to no_proxy"
+    )
+
+
+def _exempts(rule: str, server: Origin) -> bool:
+    rule = rule.strip().lower()
+    with suppress(ValueError):
+        network = ipaddress.ip_network(rule.strip("[]"), strict=False)
+        return ipaddress.ip_address(server.host) in network
+    domain = rule.lstrip("*.")
+    names = (server.host, server.authority)
+    return rule == "*" or (bool(domain) and any(f".{n}".endswith(f".{domain}") for n in names))
 
 
 class Dialer:
@@ -37,18 +68,18 @@ class Dialer:
         self._failed: set[_Address] = set()
         self._turns = itertools.count()
 
-    def dial(self, watch: Watch) -> Wire:
-        watch.begin()
-        wire = self._connect(watch)
+    def dial(self, detector: StallDetector) -> Connection:
+        detector.begin()
+        connection = self._connect(detector)
         try:
             if self._server.scheme == "https":
                 if self.proxy:
-                    self._tunnel(wire, self.proxy)
-                wire.secure(self._tls_context(), self._server.host)
+                    self._tunnel(connection, self.proxy)
+                connection.start_tls(self._tls_context(), self._server.host)
         except BaseException:
-            wire.hang_up()
+            connection.disconnect()
             raise
-        return wire
+        return connection
 
     def _tls_context(self) -> ssl.SSLContext:
         try:
@@ -57,13 +88,13 @@ class Dialer:
         except OSError as error:
             raise SourceError(f"the CA bundle {self._ca_bundle} is unusable: {error}") from None
 
-    def _connect(self, watch: Watch) -> Wire:
+    def _connect(self, detector: StallDetector) -> Connection:
         failure = OSError("no address")
         for family, address in self._candidates():
             if not self.proxy:
                 self._job.guard.check_address(str(address[0]), self._server.host)
             try:
-                return Wire(family, address, watch)
+                return Connection(family, address, detector)
             except OSError as error:
                 self._failed.add((family, address))
                 failure = error
@@ -73,7 +104,7 @@ class Dialer:
         raise failure
 
     def _candidates(self) -> list[_Address]:
-        """Each connection starts at another address, since a large store has many."""
+        """The addresses to try, rotated to spread connections over a large store's many."""
         with self._lock:
             if self._failed.issuperset(self._addresses):
                 if self.proxy:
@@ -88,7 +119,7 @@ class Dialer:
         )
 
     def _guard_proxied(self) -> None:
-        """The proxy resolves the name; the guard sees what it means here, if it means anything."""
+        """The proxy resolves the name, so show the guard its local addresses, if it has any."""
         if type(self._job.guard) is not Guard:
             with suppress(socket.gaierror):
                 for _, address in self._look_up(self._server):
@@ -96,15 +127,18 @@ class Dialer:
 
     def _look_up(self, origin: Origin) -> list[_Address]:
         query = partial(socket.getaddrinfo, origin.host, origin.port, type=socket.SOCK_STREAM)
-        found = query() if _is_address(origin.host) else interruptibly(self._job, query)
-        return [(family, address) for family, _, _, _, address in found]
+        try:
+            ipaddress.ip_address(origin.host)
+        except ValueError:  # Only a name needs DNS, which may hang.
+            query = partial(interruptibly, self._job, query)
+        return [(family, address) for family, _, _, _, address in query()]
 
-    def _tunnel(self, wire: Wire, proxy: Proxy) -> None:
+    def _tunnel(self, connection: Connection, proxy: Proxy) -> None:
         target = self._server.authority
-        fields = "".join(f"{name}: {value}\r\n" for name, value in proxy.headers.items())
-        wire.sendall(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{fields}\r\n".encode())
-        with http.client.HTTPResponse(cast(socket.socket, wire), method="CONNECT") as response:
-            response.begin()
+        response = connection.request(
+            self._server, "CONNECT", target, {"Host": target, **proxy.headers}
+        )
+        response.close()
         if response.status == 200:
             return
         cause = f"the proxy {proxy.origin.authority} answered HTTP {response.status} for {target}"
@@ -112,11 +146,3 @@ class Dialer:
             raise TransientError(cause)
         kind = DeniedError if response.status in (403, 407) else SourceError
         raise kind(f"{cause}; check https_proxy and its credentials, or use no_proxy")
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True

@@ -1,6 +1,8 @@
-"""Asking a server for one object: credentials, redirects and what each status means."""
+"""Requesting one object: credentials, redirects and what each status means."""
 
+import logging
 from collections.abc import Mapping
+from functools import partial
 from urllib.parse import urljoin
 
 from streamer.errors import DeniedError, IntegrityError, NotFoundError, OptionError, SourceError
@@ -8,8 +10,10 @@ from streamer.runtime.job import Job
 from streamer.urls import basic_credentials, origin_of, redact, unsigned
 
 from .retry import retry_after
-from .stalls import TransientError, Watch
-from .transport import Reply, send
+from .stalls import StallDetector, TransientError
+from .transport import ConnectionPool, Reply
+
+logger = logging.getLogger(__name__)
 
 _MOST_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -22,12 +26,12 @@ class Endpoint:
     immutable = False
     """The URL itself pins the version, so validators, which vary among mirrors, are ignored."""
 
-    def __init__(self, job: Job, url: str, ca_bundle: str | None = None) -> None:
+    def __init__(self, job: Job, name: str, url: str, ca_bundle: str | None = None) -> None:
         self.job = job
+        self.name = name
         self.url = url
-        self.name = redact(url)
-        self.landing: str | None = None
-        """Where to ask instead, once the URL's redirects have begun to lead elsewhere."""
+        self.pinned_url: str | None = None
+        """Requested instead of `url` once that has begun to redirect to another file."""
         self._ca_bundle = ca_bundle
 
     @property
@@ -46,27 +50,34 @@ class Endpoint:
     def is_final(self, reply: Reply) -> bool:
         return reply.status in (200, 206, 416)
 
-    def fault(self, reply: Reply) -> Exception:
-        """What an unsuccessful reply means."""
-        return status_fault(self.name, reply)
+    def map_error(self, reply: Reply) -> Exception:
+        """The error to raise for an unsuccessful reply."""
+        return map_status(self.name, reply)
 
-    def ask(self, headers: Mapping[str, str], watch: Watch, method: str = "GET") -> Reply:
-        """One attempt, through any redirects, that ends in a final reply."""
+    def request(
+        self, headers: Mapping[str, str], detector: StallDetector, method: str = "GET"
+    ) -> Reply:
+        """Make one attempt, following any redirects."""
         url, credentials = self.address()
-        home, url = origin_of(url), self.landing or url
+        home, url = origin_of(url), self.pinned_url or url
         for hops in range(_MOST_REDIRECTS):
             self.job.guard.check_url(url, self.name)
-            own = credentials if origin_of(url) == home else {}
-            reply = send(self.job, method, url, {**headers, **own}, watch, self._ca_bundle)
+            origin = origin_of(url)
+            make_pool = partial(ConnectionPool, self.job, origin, self._ca_bundle)
+            pool = self.job.shared((origin, self._ca_bundle), make_pool)
+            own = credentials if origin == home else {}
+            reply = pool.request(method, url, {**headers, **own}, detector)
             if self.is_final(reply):
                 reply.redirected = hops > 0
                 return reply
             with reply:
                 target = self.redirect(reply)
                 if target is None:
-                    raise self.fault(reply)
+                    raise self.map_error(reply)
             url = self.follow(url, target)
             self.job.guard.check_redirect(url, self.name)
+            if not detector.ranged:  # Once for a file, and not again for each of its ranges.
+                logger.debug("%s: HTTP %d redirects to %s", self.name, reply.status, redact(url))
         raise SourceError(f"{self.name} redirects {_MOST_REDIRECTS} times; check the server")
 
     def follow(self, url: str, target: str) -> str:
@@ -81,7 +92,7 @@ class Endpoint:
         return target
 
 
-def status_fault(name: str, reply: Reply, detail: str = "") -> Exception:
+def map_status(name: str, reply: Reply, detail: str = "") -> Exception:
     status = f"HTTP {reply.status}" + (f" {detail}" if detail else "")
     if reply.status in TRANSIENT_STATUSES:
         return TransientError(status, retry_after(reply.headers["Retry-After"]))
@@ -100,4 +111,5 @@ def status_fault(name: str, reply: Reply, detail: str = "") -> Exception:
 
 
 def replaced(name: str, evidence: str) -> IntegrityError:
-    return IntegrityError(f"{name} was replaced during the load ({evidence}); load it again")
+    message = f"{name} was replaced during the load ({evidence}); load it again"
+    return IntegrityError(message, source=name)

@@ -49,7 +49,7 @@ class Decryptor:
         self._secured = secured
 
     def read(self, buffer: memoryview) -> tuple[int, int]:
-        """A count of bytes, and what to poll for before the next read, if anything.
+        """Return a count of bytes, and the event to poll for before the next read, if anything.
 
         Two zeros mean that the peer has closed the connection.
         """
@@ -78,7 +78,7 @@ class _BulkDecryptor(Decryptor):
     def read(self, buffer: memoryview) -> tuple[int, int]:
         if not self._ended:
             count, awaited = self._read(buffer)
-            # Records are authenticated one by one, so those before a fault are sound.
+            # Records are authenticated one by one, so those before an error are valid.
             if count or awaited:
                 return count, awaited
         if self._broken:
@@ -87,7 +87,7 @@ class _BulkDecryptor(Decryptor):
 
     def _read(self, buffer: memoryview) -> tuple[int, int]:
         library, wanted = self._library, min(len(buffer), _LONGEST_READ)
-        library.ERR_clear_error()  # Or this thread's older errors would pass for this read's.
+        library.ERR_clear_error()  # This thread's older errors would look like this read's.
         ctypes.set_errno(0)
         count = library.BIO_read(self._chain, byref(c_char.from_buffer(buffer)), wanted)
         if count == wanted:
@@ -97,7 +97,7 @@ class _BulkDecryptor(Decryptor):
             return max(count, 0), select.POLLOUT if flags & _SHOULD_WRITE else select.POLLIN
         reason = library.ERR_peek_error() & _REASON
         library.ERR_clear_error()
-        # As in `ssl`, a peer may close without TLS's farewell. Many servers do.
+        # As in `ssl`, a peer may close without sending close_notify. Many servers do.
         lost = ctypes.get_errno() in (errno.ECONNRESET, errno.ETIMEDOUT)
         self._ended, self._broken = True, lost or reason not in (0, _UNEXPECTED_EOF)
         return max(count, 0), 0

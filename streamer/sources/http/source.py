@@ -1,7 +1,10 @@
 """Objects read by ranged GETs, each pinned to the version that the first one saw."""
 
 import hashlib
+import logging
 import re
+from email.message import Message
+from email.utils import mktime_tz, parsedate_tz
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit, urlunsplit
 
@@ -12,13 +15,15 @@ from streamer.units import MiB
 from streamer.urls import origin_of, redact, unsigned
 
 from .endpoint import Endpoint, replaced
-from .ranges import Part, RangeReader
-from .retry import Attempts
-from .stalls import TransientError, Watch
+from .retry import Body, RangeReader, retry
+from .stalls import StallDetector, TransientError
 from .transport import Reply
-from .validators import Validators, too_fresh, validators_of
+
+logger = logging.getLogger(__name__)
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)")
+# A digest, or Azure's clock. Other ETags, such as a time in seconds and a size, can fit two files.
+_UNIQUE_ETAG = re.compile(r'"([0-9a-fA-F]{32,}(-[0-9]+)?|0x[0-9A-F]{15})"')
 
 
 class HttpLocation(Location):
@@ -29,7 +34,7 @@ class HttpLocation(Location):
         self.name = redact(url)
 
     def open(self) -> Source:
-        return HttpSource(Endpoint(self._job, self._url))
+        return HttpSource(Endpoint(self._job, self.name, self._url))
 
     def children(self) -> None:
         return None
@@ -61,59 +66,64 @@ class HttpSource(Source):
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.name = endpoint.name
-        self._validators = Validators()
-        self._landed: str | None = None
-        """The URL that the first request ended at, if the validators mean something only there."""
+        self._etag: str | None = None
+        self._modified: str | None = None
+        self._final_url: str | None = None
+        """The URL that the first request ended at, if the validators are only valid for it."""
         self._target = ""
-        """What identifies that URL, if a redirect led to it."""
-        if not Attempts(endpoint.job, self.name).run(self._probe):
-            endpoint.job.sleep(1)  # Any later write then shows.
-            Attempts(endpoint.job, self.name).run(self._probe)
+        """That URL without its signature, if a redirect led to it."""
+        if not retry(endpoint.job, self.name, self._probe):
+            endpoint.job.sleep(1)  # After this second, a write changes the validators.
+            retry(endpoint.job, self.name, self._probe)
+        if self.sequential:
+            logger.debug("%s: the server ignores Range, so it is read in one pass", self.name)
         self.head = self.read(0, min(self.size, PROBE_BYTES))
-        validator = self._validators.etag or self._validators.modified
-        # Many servers derive their validators from a time in seconds; the first bytes back it up.
-        facts = f"{endpoint.identity}\n{validator}\n{self.size}\n{self._target}"
-        digest = hashlib.sha256(facts.encode(errors="replace") + self.head)
+        validator = self._etag or self._modified
+        # Many servers derive their validators from a time in seconds, so hash the first bytes too.
+        identity = f"{endpoint.identity}\n{validator}\n{self.size}\n{self._target}"
+        digest = hashlib.sha256(identity.encode(errors="replace") + self.head)
         self.version = digest.hexdigest() if validator else None
 
     def reader(self, offset: int, nbytes: int) -> Reader:
         return RangeReader(self.endpoint.job, self, self._request, offset, offset + nbytes)
 
-    def _request(self, start: int, stop: int, watch: Watch) -> Part:
-        headers = {"Range": f"bytes={start}-{stop - 1}", **self._validators.conditions}
-        reply = self._ask_same_file(headers, watch)
+    def _request(self, start: int, stop: int, detector: StallDetector) -> tuple[Body, int, int]:
+        headers = {"Range": f"bytes={start}-{stop - 1}"}
+        if self._etag and self._etag.startswith('"'):  # A weak ETag never matches.
+            headers["If-Match"] = self._etag
+        reply = self._request_same_file(headers, detector)
         try:
             span = self._span(reply)
             self._require_same_version(reply, span)
         except BaseException:
             reply.close()
             raise
-        return Part(reply, span.start, self.size if span.stop is None else span.stop)
+        return reply, span.start, self.size if span.stop is None else span.stop
 
-    def _ask_same_file(self, headers: dict[str, str], watch: Watch) -> Reply:
-        """A link such as `/latest` may move in mid-load, to a file whose validators are alike."""
-        reply = self.endpoint.ask(headers, watch)
-        if self._landed is None or _target_of(reply) == self._target:
+    def _request_same_file(self, headers: dict[str, str], detector: StallDetector) -> Reply:
+        """Keep to one file, though a link such as `/latest` may move to one with equal ETag."""
+        reply = self.endpoint.request(headers, detector)
+        if self._final_url is None or _target_of(reply) == self._target:
             return reply
         if self._target and unsigned(reply.url) != self._target:
             reply.close()
-            self.endpoint.landing = self._landed
-            reply = self.endpoint.ask(headers, watch)
-        if unsigned(reply.url) != unsigned(self._landed):
+            self.endpoint.pinned_url = self._final_url
+            reply = self.endpoint.request(headers, detector)
+        if unsigned(reply.url) != unsigned(self._final_url):
             reply.close()
             raise replaced(self.name, "it now redirects to another file")
         return reply
 
-    def _probe(self, watch: Watch) -> bool:
-        """Learn the file's size, first bytes and version. False if that version may not hold."""
+    def _probe(self, detector: StallDetector) -> bool:
+        """Learn the file's size, first bytes and version. False if the version is `too_fresh`."""
         # A GET, because presigned URLs refuse HEAD.
-        with self.endpoint.ask({"Range": f"bytes=0-{PROBE_BYTES - 1}"}, watch) as reply:
+        with self.endpoint.request({"Range": f"bytes=0-{PROBE_BYTES - 1}"}, detector) as reply:
             self._measure(reply)
             if self.endpoint.immutable:
                 return True
-            self._validators = validators_of(reply.headers)
-            if not self._validators.unique:
-                self._landed, self._target = reply.url, _target_of(reply)
+            self._etag, self._modified = reply.headers["ETag"], reply.headers["Last-Modified"]
+            if not _UNIQUE_ETAG.fullmatch(self._etag or ""):
+                self._final_url, self._target = reply.url, _target_of(reply)
             return not too_fresh(reply.headers)
 
     def _measure(self, reply: Reply) -> None:
@@ -128,7 +138,8 @@ class HttpSource(Source):
         if span.total is not None:
             self.size = span.total
         elif self.sequential:
-            self.size = len(self.head) + _count_rest(reply)
+            scratch = memoryview(bytearray(MiB))
+            self.size = len(self.head) + sum(iter(lambda: reply.receive([scratch]), 0))
         else:
             raise SourceError(f"{self.name} is served without its size; fix the server")
 
@@ -154,14 +165,30 @@ class HttpSource(Source):
     def _require_same_version(self, reply: Reply, span: _Span) -> None:
         if span.total not in (None, self.size):
             raise replaced(self.name, f"it had {self.size} bytes and now has {span.total}")
-        if evidence := self._validators.change_in(reply.headers):
-            raise replaced(self.name, evidence)
+        header, pinned = ("ETag", self._etag) if self._etag else ("Last-Modified", self._modified)
+        seen = reply.headers[header]
+        if pinned and (seen or "").removeprefix("W/") != pinned.removeprefix("W/"):
+            raise replaced(self.name, f"its {header} was {pinned!r} and is now {seen!r}")
 
 
 def _target_of(reply: Reply) -> str:
     return unsigned(reply.url) if reply.redirected else ""
 
 
-def _count_rest(reply: Reply) -> int:
-    scratch = memoryview(bytearray(MiB))
-    return sum(iter(lambda: reply.receive([scratch]), 0))
+def too_fresh(headers: Message) -> bool:
+    """Whether the file could still be written again without a change to its validators.
+
+    Last-Modified counts whole seconds, and so does an ETag made of it, as nginx's is.
+    """
+    written, etag = _seconds(headers["Last-Modified"]), headers["ETag"]
+    if written is None or written != _seconds(headers["Date"]):
+        return False
+    return not etag or not {f"{written:x}", str(written)}.isdisjoint(re.findall(r"\w+", etag))
+
+
+def _seconds(date: str | None) -> int | None:
+    try:
+        parts = parsedate_tz(date)
+        return mktime_tz(parts) if parts else None
+    except (ValueError, OverflowError):
+        return None

@@ -8,66 +8,62 @@ import http.client
 import socket
 import ssl
 from collections.abc import Mapping, Sequence
-from typing import Self
+from contextlib import AbstractContextManager
 
 from streamer.errors import SourceError
 from streamer.protocol.http_client import NETWORK_ERRORS
 from streamer.runtime.job import Job
+from streamer.sources.base import OutageError, map_errors
 from streamer.units import KiB
-from streamer.urls import Origin, origin_of, request_target
+from streamer.urls import Origin, request_target
 
-from .connection import Wire
+from .connection import Connection
 from .dialer import Dialer
-from .retry import OutageError
-from .stalls import Pace, TransientError, Watch
+from .stalls import ServerStats, StallDetector, TransientError
 
 _DROPPED = (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError, ssl.SSLZeroReturnError)
 
 
-def send(
-    job: Job,
-    method: str,
-    url: str,
-    headers: Mapping[str, str],
-    watch: Watch,
-    ca_bundle: str | None = None,
-) -> "Reply":
-    """Send one request. Follows no redirect and judges no status."""
-    origin = origin_of(url)
-    server = job.shared((_Server, origin, ca_bundle), lambda: _Server(job, origin, ca_bundle))
-    return server.request(method, url, headers, watch)
-
-
-class _Server:
+class ConnectionPool:
     """One job's connections to one server."""
 
     def __init__(self, job: Job, origin: Origin, ca_bundle: str | None) -> None:
-        self.idle: list[Wire] = []
+        self.idle: list[Connection] = []
         self._origin = origin
         self._dialer = Dialer(job, origin, ca_bundle)
-        self._pace = Pace()
+        self._stats = ServerStats()
         job.add_cleanup(self._close)
 
-    def request(self, method: str, url: str, headers: Mapping[str, str], watch: Watch) -> "Reply":
+    def request(
+        self, method: str, url: str, headers: Mapping[str, str], detector: StallDetector
+    ) -> "Reply":
+        """Send one request. It follows no redirect, and accepts any status."""
+        target = request_target(url)
+        fields = {"Accept-Encoding": "identity", "User-Agent": "tensor-streamer", **headers}
+        if self._dialer.proxy and self._origin.scheme == "http":
+            target = f"http://{self._origin.authority.removesuffix(':80')}{target}"
+            fields.update(self._dialer.proxy.headers)
         while True:
             try:
-                wire, reused = self.idle.pop(), True
+                connection, reused = self.idle.pop(), True
             except IndexError:
-                wire, reused = self._dial(watch), False
+                with map_errors(self.map_error, *NETWORK_ERRORS):
+                    connection, reused = self._dialer.dial(detector), False
             try:
-                wire.watch = watch
-                watch.begin(self._pace)
-                return Reply(self, wire, self._exchange(wire, method, url, headers), url, headers)
+                connection.detector = detector
+                detector.begin(self._stats)
+                response = connection.request(self._origin, method, target, fields)
+                return Reply(self, connection, response, url, headers)
             except BaseException as error:
-                wire.hang_up()
+                connection.disconnect()
                 if not isinstance(error, NETWORK_ERRORS):
                     raise
-                # A server may close an idle connection at any time; that costs no attempt.
+                # A server may close an idle connection at any time, so just take another.
                 if not (reused and isinstance(error, _DROPPED)):
-                    raise self.explain(error) from None
+                    raise self.map_error(error) from None
 
-    def explain(self, error: Exception) -> Exception:
-        """Translate a socket's error. Its text is kept only where it cannot hold the URL."""
+    def map_error(self, error: Exception) -> Exception:
+        """Map a socket's error to ours. Its text is kept only where it cannot hold the URL."""
         server, proxy = self._origin.authority, self._dialer.proxy
         if isinstance(error, ssl.SSLCertVerificationError):
             return SourceError(
@@ -85,44 +81,18 @@ class _Server:
             return TransientError(f"{server}: {error}")
         return TransientError(f"{server} sent broken HTTP ({type(error).__name__})")
 
-    def _dial(self, watch: Watch) -> Wire:
-        try:
-            return self._dialer.dial(watch)
-        except NETWORK_ERRORS as error:
-            raise self.explain(error) from None
-
-    def _exchange(
-        self, wire: Wire, method: str, url: str, headers: Mapping[str, str]
-    ) -> http.client.HTTPResponse:
-        scheme, host, port = self._origin
-        target = request_target(url)
-        fields = {"Accept-Encoding": "identity", "User-Agent": "tensor-streamer", **headers}
-        if self._dialer.proxy and scheme == "http":
-            target = f"http://{self._origin.authority.removesuffix(':80')}{target}"
-            fields.update(self._dialer.proxy.headers)
-        connection = http.client.HTTPConnection(host, port)
-        connection.default_port = self._origin.default_port
-        connection.sock = wire
-        try:
-            connection.request(method, target, headers=fields)
-        except ValueError:  # Its text would show the header.
-            raise SourceError(
-                f"the credentials for {host} hold characters that HTTP cannot carry; check them"
-            ) from None
-        return connection.getresponse()
-
     def _close(self) -> None:
         while self.idle:
-            self.idle.pop().hang_up()
+            self.idle.pop().disconnect()
 
 
-class Reply:
+class Reply(AbstractContextManager["Reply"]):
     """A response whose body is yet to be read. `url` and `sent` are those of its request."""
 
     def __init__(
         self,
-        server: _Server,
-        wire: Wire,
+        pool: ConnectionPool,
+        connection: Connection,
         response: http.client.HTTPResponse,
         url: str,
         sent: Mapping[str, str],
@@ -133,20 +103,20 @@ class Reply:
         self.url = url
         self.sent = sent
         self.redirected = False
-        self._server = server
-        self._wire = wire
+        self._pool = pool
+        self._connection = connection
         self._response = response
         self._closed = False
         self._unread = response.length
         self._buffered = response.fp.raw.tell() - response.fp.tell()
-        wire.watch.answered(self.length or 0)
+        connection.detector.answered(self.length or 0)
 
     def receive(self, buffers: Sequence[memoryview]) -> int:
         """Put the body's next bytes in `buffers` and count them. Zero means that it has ended.
 
         No buffer is empty, and together they are no longer than the rest of a body of known length.
         """
-        try:
+        with map_errors(self._pool.map_error, *NETWORK_ERRORS):
             if self._unread is None:
                 piece = self._response.read1(min(len(buffers[0]), 256 * KiB))
                 buffers[0][: len(piece)] = piece
@@ -155,9 +125,7 @@ class Reply:
                 count = self._response.fp.readinto(buffers[0][: self._buffered])
                 self._buffered -= count
             else:
-                count = self._wire.receive(buffers)
-        except NETWORK_ERRORS as error:
-            raise self._server.explain(error) from None
+                count = self._connection.receive(buffers)
         if not count:
             raise TransientError(f"the connection closed with {self._unread} bytes still due")
         self._unread -= count
@@ -182,12 +150,9 @@ class Reply:
             ended = not self._unread and not self._buffered
         self._response.close()
         if ended and not self._response.will_close:
-            self._server.idle.append(self._wire)
+            self._pool.idle.append(self._connection)
         else:
-            self._wire.hang_up()
-
-    def __enter__(self) -> Self:
-        return self
+            self._connection.disconnect()
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -4,16 +4,16 @@ import json
 import re
 import threading
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from streamer.errors import DeniedError, NotFoundError, SourceError
 from streamer.runtime.job import Job
-from streamer.sources.http.endpoint import Endpoint, status_fault
+from streamer.sources.http.endpoint import Endpoint, map_status
 from streamer.sources.http.retry import retry_after
-from streamer.sources.http.stalls import TransientError, Watch
+from streamer.sources.http.stalls import StallDetector, TransientError
 from streamer.sources.http.transport import Reply
 from streamer.units import MiB
-from streamer.urls import origin_of
+from streamer.urls import Origin, origin_of
 
 from .cache import as_digest
 
@@ -29,10 +29,9 @@ _MISSING = {
 class HubEndpoint(Endpoint):
     immutable = True
 
-    def __init__(self, job: Job, name: str, url: str, hub: str, token: str | None) -> None:
-        super().__init__(job, url)
-        self.name = name
-        self._hub = origin_of(hub)
+    def __init__(self, job: Job, name: str, url: str, hub: Origin, token: str | None) -> None:
+        super().__init__(job, name, url)
+        self._hub = hub
         self._token = token
 
     def address(self) -> tuple[str, Mapping[str, str]]:
@@ -41,7 +40,7 @@ class HubEndpoint(Endpoint):
             return url, {"Authorization": f"Bearer {self._token}"}
         return super().address()
 
-    def fault(self, reply: Reply) -> Exception:
+    def map_error(self, reply: Reply) -> Exception:
         code = reply.headers["X-Error-Code"]
         if code in _MISSING:
             return NotFoundError(f"{self.name} cannot be found: {_MISSING[code]}")
@@ -52,11 +51,11 @@ class HubEndpoint(Endpoint):
         wait = re.search(r"\bt=(\d{1,9})", reply.headers.get("RateLimit", ""))
         if reply.status == 429 and wait:
             return TransientError("HTTP 429", retry_after(wait[1]))
-        return status_fault(self.name, reply)
+        return map_status(self.name, reply)
 
-    def page(self, watch: Watch) -> tuple[Any, str | None]:
+    def page(self, detector: StallDetector) -> tuple[Any, str | None]:
         """A reply of the API, and the URL of the next page."""
-        with self.ask({}, watch) as reply:
+        with self.request({}, detector) as reply:
             following = _NEXT_PAGE.search(reply.headers.get("Link", ""))
             try:
                 page = json.loads(reply.body(_LONGEST_PAGE))
@@ -65,14 +64,8 @@ class HubEndpoint(Endpoint):
             return page, following and self.follow(reply.url, following[1])
 
 
-class Resolved(NamedTuple):
-    url: str
-    digest: str | None
-    size: int | None
-
-
-class Resolver(HubEndpoint):
-    """Asks where a file's bytes are, without `Range`, to which the signature would be bound."""
+class ResolveEndpoint(HubEndpoint):
+    """The Hub's `/resolve/` URL. It sends no `Range`, which would limit the signed URL to it."""
 
     def is_final(self, reply: Reply) -> bool:
         if (target := self.redirect(reply)) is None:
@@ -80,23 +73,24 @@ class Resolver(HubEndpoint):
         leaves = origin_of(self.follow(reply.url, target)) != self._hub
         return leaves or "X-Linked-Etag" in reply.headers
 
-    def resolve(self, watch: Watch) -> Resolved:
-        with self.ask({}, watch, "HEAD") as reply:
+    def resolve(self, detector: StallDetector) -> tuple[str, str | None, int | None]:
+        """The URL of the bytes and, if the Hub gives them, their digest and size."""
+        with self.request({}, detector, "HEAD") as reply:
             headers, target = reply.headers, self.redirect(reply)
             own = ("", "") if target else (headers["ETag"], headers["Content-Length"])
             size = headers["X-Linked-Size"] or own[1] or ""
-            return Resolved(
+            return (
                 self.follow(reply.url, target) if target else reply.url,
                 as_digest(headers["X-Linked-Etag"] or own[0]),
                 int(size) if re.fullmatch(r"[0-9]{1,19}", size) else None,
             )
 
 
-class Download(HubEndpoint):
+class DownloadEndpoint(HubEndpoint):
     """A resolved file. Its signed URL lasts about an hour, and is then resolved again."""
 
-    def __init__(self, resolver: Resolver, url: str, hub: str, token: str | None) -> None:
-        super().__init__(resolver.job, resolver.name, url, hub, token)
+    def __init__(self, resolver: ResolveEndpoint, url: str) -> None:
+        super().__init__(resolver.job, resolver.name, url, resolver._hub, resolver._token)
         self._resolver = resolver
         self._lock = threading.Lock()
         self._renewed = False
@@ -106,17 +100,17 @@ class Download(HubEndpoint):
             self._renewed = self._renewed and reply.url != self.url
         return final
 
-    def fault(self, reply: Reply) -> Exception:
-        fault = super().fault(reply)
+    def map_error(self, reply: Reply) -> Exception:
+        error = super().map_error(reply)
         if reply.status not in (401, 403) or origin_of(reply.url) == self._hub:
-            return fault
+            return error
         with self._lock:
-            if reply.url == self.url:  # Otherwise another range has seen to it.
+            if reply.url == self.url:  # Otherwise another range has renewed it.
                 if self._renewed:
-                    return fault
-                self.url = self._resolver.resolve(Watch(self.job)).url
+                    return error
+                self.url = self._resolver.resolve(StallDetector(self.job))[0]
                 self._renewed = True
-        return TransientError(f"HTTP {reply.status}", verdict=fault)
+        return TransientError(f"HTTP {reply.status}", final_error=error)
 
 
 def not_the_hub(name: str) -> SourceError:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from streamer.errors import DeniedError
 from streamer.sources.layouts import WEIGHT_SUFFIXES, is_weights, needing_a_listing
+from streamer.sources.local import list_folder
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
-# huggingface_hub reads these variables once, on import, and importing it outlasts a small load.
+# Not from huggingface_hub, which reads them only on import and is slow to import.
 def endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
@@ -61,7 +62,7 @@ class HubCache:
         return link, as_digest(link.readlink().name) if link.is_symlink() else None
 
     def has_weights(self, commit: str) -> bool:
-        """Many snapshots hold only a config or a tokenizer."""
+        """Whether the snapshot has any weights. Many hold only a config or a tokenizer."""
         files = (self._folder / "snapshots" / commit).rglob("*")
         return any(file.name.endswith(WEIGHT_SUFFIXES) for file in files)
 
@@ -71,14 +72,12 @@ class HubCache:
         return blob if os.path.isfile(blob) else None
 
     def children(self, commit: str, path: str) -> list[str]:
-        try:
-            with os.scandir(self._folder / "snapshots" / commit / path) as entries:
-                return [entry.name + "/" * entry.is_dir() for entry in entries]
-        except OSError:
-            return []
+        with suppress(OSError):
+            return list_folder(self._folder / "snapshots" / commit / path)
+        return []
 
-    def in_doubt(self, commit: str, path: str) -> list[str]:
-        """A folder's cached weights that may have companions on the Hub, which the cache lacks."""
+    def maybe_partial(self, commit: str, path: str) -> list[str]:
+        """A folder's cached weights that may be only a part of the model on the Hub."""
         cached = self.children(commit, path)
         # Recent releases of huggingface_hub keep the listing of a snapshot that they download.
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -1,12 +1,13 @@
 """`hf://org/repo[@revision][/path]`: one commit of a model, from the local cache or the Hub."""
 
+import logging
 import os
 import re
 import threading
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote as escape
 from urllib.parse import unquote
 
@@ -20,45 +21,46 @@ from streamer.errors import (
     quote_all,
 )
 from streamer.runtime.job import Job
-from streamer.sources.base import Location, Source
-from streamer.sources.http.retry import Attempts, OutageError
+from streamer.sources.base import Location, OutageError, Source
+from streamer.sources.http.retry import retry
 from streamer.sources.http.source import HttpSource
-from streamer.sources.http.stalls import StalledError, TransientError, Watch, interruptibly
+from streamer.sources.http.stalls import StallDetector, StalledError, TransientError, interruptibly
 from streamer.sources.layouts import is_weights
 from streamer.sources.local import file_source
-from streamer.urls import redact
+from streamer.urls import origin_of, redact
 
 from . import cache as hub_cache
-from .api import Download, HubEndpoint, Resolver, not_the_hub
+from .api import DownloadEndpoint, HubEndpoint, ResolveEndpoint, not_the_hub
 from .cache import COMMIT, HubCache, as_digest
 
 T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 _URL = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?",
     re.ASCII,
 )
-_PAUSES = (0.2, 0.6)  # Between tries, with a cached copy to fall back on. It may be out of date.
+_PAUSES = (0.2, 0.6)  # Between attempts, before falling back on a possibly stale cached copy.
 _UNSAFE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
 
 def hub_location(job: Job, url: str) -> Location:
     match = _URL.fullmatch(url.partition("://")[2])
-    if match is None or _UNSAFE.search(url) or {".", ".."} & set(unquote(url).split("/")):
-        raise _malformed(url)
-    name, revision = match["repository"], match["revision"]
-    if "--" in name or {"", ".."} & set(unquote(revision or "main").split("/")):
-        raise _malformed(url)
+    name, revision, path = match.groups() if match else ("", None, None)
+    if (
+        not name
+        or "--" in name
+        or _UNSAFE.search(url)
+        or {".", ".."} & set(unquote(url).split("/"))
+        or {"", ".."} & set(unquote(revision or "main").split("/"))
+    ):
+        raise OptionError(
+            f"{quote(redact(url))} names no model; write hf://org/repo, optionally followed by "
+            "@revision and /path"
+        )
     repository = job.shared((_Repository, name, revision), lambda: _Repository(job, name, revision))
-    return HubLocation(repository, match["path"] or "")
-
-
-def _malformed(url: str) -> OptionError:
-    return OptionError(
-        f"{quote(redact(url))} names no model; write hf://org/repo, optionally followed by "
-        "@revision and /path"
-    )
+    return HubLocation(repository, path or "")
 
 
 class HubLocation(Location):
@@ -81,7 +83,7 @@ class HubLocation(Location):
 
 
 class _Repository:
-    """One revision, which means one commit for as long as the job lasts."""
+    """One revision of a repository, pinned to one commit for the whole job."""
 
     def __init__(self, job: Job, repository: str, revision: str | None) -> None:
         self.name = f"hf://{repository}" + (f"@{revision}" if revision else "")
@@ -104,30 +106,39 @@ class _Repository:
         file, digest = self._cache.file(commit, path) or (None, None)
         digest = digest or self._listed.get(path)
         if file and not digest:  # A copy, where the Hub's client would have left a link.
-            resolved = self._ask(
-                name, lambda watch: self._resolver(name, commit, path).resolve(watch), commit
+            resolved = self._request(
+                name, lambda detector: self._resolver(name, commit, path).resolve(detector), commit
             )
-            digest = resolved.digest if resolved else None
-        # The Hub limits resolving apart from listing, so a blob is first sought without it.
+            digest = resolved[1] if resolved else None
+        # Resolving has a rate limit of its own, so first look for the blob by its listed digest.
         if file := file or (self._cache.blob(digest) if digest else None):
             source = self._open_cached(name, file)
         else:
             source, digest = self._open_remote(name, commit, path)
-        # By content, so that a commit to the README does not make a new model of the same weights.
+        # Version by content, so that a commit to the README does not make the weights look new.
         source.version = f"{self._id}@{digest or commit}/{path}:{source.size}"
         source.sha256 = bytes.fromhex(digest) if digest and len(digest) == 64 else None
         return source
 
     def children(self, name: str, path: str) -> list[str]:
         commit = self._pin(name)
-        doubtful = self._cache.in_doubt(commit, path)
+        doubtful = self._cache.maybe_partial(commit, path)
         cached = [it for it in self._cache.children(commit, path) if it not in doubtful]
         if doubtful and not any(map(is_weights, cached)):
             cached = []
         if hub_cache.offline() and not cached:
-            raise _maybe_partial(name, doubtful) if doubtful else _not_cached(name)
+            if not doubtful:
+                raise _not_cached(name)
+            raise FormatError(
+                f"of {name}, the local Hub cache has {quote_all(doubtful)}, which may be only a "
+                "part of the model, and HF_HUB_OFFLINE is set; name the files to load, or unset "
+                "that"
+            )
         url = f"{self._api}/tree/{commit}/{escape(path)}".rstrip("/")
-        return self._ask(name, partial(self._list, name, url), commit if cached else None) or cached
+        return (
+            self._request(name, partial(self._list, name, url), commit if cached else None)
+            or cached
+        )
 
     @cached_property
     def _token(self) -> str | None:
@@ -135,26 +146,30 @@ class _Repository:
 
     def _pin(self, name: str) -> str:
         url = f"{self._api}/revision/{escape(self._revision, safe='')}"
-        # Also for what the cache will answer: it holds whatever this user ever fetched.
+        # Check even if the local cache will answer: it holds whatever this user ever fetched.
         self._job.guard.check_url(url, name)
         with self._lock:
             if self._commit is None:
                 cached = self._cache.commit(self._revision)
-                self._commit = self._ask(name, partial(self._latest, name, url), cached) or cached
+                self._commit = (
+                    self._request(name, partial(self._latest, name, url), cached) or cached
+                )
             if self._commit is None:
                 raise _not_cached(name)
             return self._commit
 
-    def _ask(self, name: str, question: Callable[[Watch], T], cached: str | None) -> T | None:
+    def _request(
+        self, name: str, request: Callable[[StallDetector], T], cached: str | None
+    ) -> T | None:
         """The Hub's answer, or `None` if the cache must give it, from its commit `cached`."""
         if hub_cache.offline() or (cached and self._cache_only):
             return None
         if not (cached and self._cache.has_weights(cached)):
-            return Attempts(self._job, name).run(question)
+            return retry(self._job, name, request)
         try:
-            return self._briefly(question)
-        except (TransientError, OutageError) as fault:
-            cause = str(fault).partition(";")[0]
+            return self._retry_briefly(request)
+        except (TransientError, OutageError) as error:
+            cause = str(error).partition(";")[0]
         self._cache_only = True
         self._job.warn(
             f"the Hub cannot be asked about {name} ({cause}); using commit {cached} from the "
@@ -162,33 +177,35 @@ class _Repository:
         )
         return None
 
-    def _briefly(self, question: Callable[[Watch], T]) -> T:
-        """Ride out a passing fault, but neither a long silence nor a long rate limit."""
-        watch = Watch(self._job)
+    def _retry_briefly(self, request: Callable[[StallDetector], T]) -> T:
+        """Retry a passing error, but wait out neither a long silence nor a long rate limit."""
+        detector = StallDetector(self._job)
         for pause in _PAUSES:
             try:
-                return question(watch)
+                return request(detector)
             except StalledError:
                 break
-            except TransientError as fault:
-                if fault.after > sum(_PAUSES):
+            except TransientError as error:
+                if error.after > sum(_PAUSES):
                     raise
-                self._job.sleep(max(pause, fault.after))
-        return question(watch)
+                delay = max(pause, error.after)
+                logger.debug("%s: failed (%s); retrying in %.2f s", self.name, error, delay)
+                self._job.sleep(delay)
+        return request(detector)
 
-    def _latest(self, name: str, url: str, watch: Watch) -> str:
-        page, _ = HubEndpoint(self._job, name, url, self._hub, self._token).page(watch)
+    def _latest(self, name: str, url: str, detector: StallDetector) -> str:
+        page, _ = self._page(name, url, detector)
         commit = str(page.get("sha")) if isinstance(page, dict) else ""
         if not COMMIT.fullmatch(commit):
             raise not_the_hub(name)
         return commit
 
-    def _list(self, name: str, url: str | None, watch: Watch) -> list[str]:
+    def _list(self, name: str, url: str | None, detector: StallDetector) -> list[str]:
         names: list[str] = []
         seen = set()
         while url and url not in seen:
             seen.add(url)
-            page, url = HubEndpoint(self._job, name, url, self._hub, self._token).page(watch)
+            page, url = self._page(name, url, detector)
             try:
                 names += [
                     entry["path"].rpartition("/")[2] + "/" * (entry["type"] == "directory")
@@ -200,23 +217,27 @@ class _Repository:
                 raise not_the_hub(name) from None
         return names
 
-    def _resolver(self, name: str, commit: str, path: str) -> Resolver:
+    def _page(self, name: str, url: str, detector: StallDetector) -> tuple[Any, str | None]:
+        return HubEndpoint(self._job, name, url, origin_of(self._hub), self._token).page(detector)
+
+    def _resolver(self, name: str, commit: str, path: str) -> ResolveEndpoint:
         url = f"{self._hub}/{self._id}/resolve/{commit}/{escape(path)}"
-        return Resolver(self._job, name, url, self._hub, self._token)
+        return ResolveEndpoint(self._job, name, url, origin_of(self._hub), self._token)
 
     def _open_remote(self, name: str, commit: str, path: str) -> tuple[Source, str | None]:
         if hub_cache.offline():
             raise _not_cached(name)
         resolver = self._resolver(name, commit, path)
-        url, digest, size = Attempts(self._job, name).run(resolver.resolve)
+        url, digest, size = retry(self._job, name, resolver.resolve)
         if blob := digest and self._cache.blob(digest):
             source = self._open_cached(name, blob)
         else:
-            source = HttpSource(Download(resolver, url, self._hub, self._token))
+            source = HttpSource(DownloadEndpoint(resolver, url))
         if size not in (None, source.size):
             raise IntegrityError(
                 f"{name} has {size} bytes by the Hub's account, but {blob or 'its server'} "
-                f"gives {source.size}; " + ("delete that file" if blob else "load it again")
+                f"gives {source.size}; " + ("delete that file" if blob else "load it again"),
+                source=name,
             )
         return source, digest
 
@@ -229,14 +250,8 @@ class _Repository:
                 "check its permissions"
             ) from None
         self._job.add_cleanup(partial(os.close, fd))
+        logger.debug("%s: read from the local Hub cache, at %s", name, file)
         return file_source(self._job, fd, name)
-
-
-def _maybe_partial(name: str, files: list[str]) -> FormatError:
-    return FormatError(
-        f"of {name}, the local Hub cache has {quote_all(files)}, which may be only a part of the "
-        "model, and HF_HUB_OFFLINE is set; name the files to load, or unset that"
-    )
 
 
 def _not_cached(name: str) -> NotFoundError:

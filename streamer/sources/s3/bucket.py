@@ -3,8 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote as escape
 
@@ -12,15 +11,17 @@ import botocore.auth
 import botocore.awsrequest
 import botocore.config
 import botocore.configprovider
-import botocore.exceptions
 import botocore.session
+from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 
 from streamer.errors import OptionError, SourceError, quote
 from streamer.runtime.job import Job
+from streamer.sources.base import map_errors
 from streamer.sources.http.stalls import interruptibly
 
 _PLAIN_BUCKET = re.compile(r"(?!.*--)[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")
 _PLAIN_REGION = re.compile(r"(us|eu|ap|sa|ca|me|af|il|mx)-[a-z]+-[0-9]+")
+_ERRORS = (BotoCoreError, ClientError, OSError, ValueError, RuntimeError)
 
 
 class Bucket:
@@ -29,7 +30,7 @@ class Bucket:
         self._name = name
         self._lock = threading.Lock()
         self._addresses: dict[str, str] = {}
-        with self._translating():
+        with map_errors(self._map_error, *_ERRORS):
             self._session = botocore.session.get_session()
             self.ca_bundle: str | None = self._session.get_config_variable("ca_bundle")
             configured = self._session.get_config_variable("region")
@@ -37,7 +38,7 @@ class Bucket:
         self.region: str = os.environ.get("AWS_REGION") or configured or "us-east-1"
 
     def url(self, region: str, key: str, query: Mapping[str, str]) -> str:
-        with self._lock, self._translating():
+        with self._lock, map_errors(self._map_error, *_ERRORS):
             if region not in self._addresses:
                 self._addresses[region] = self._plain_address(region) or self._any_address(region)
         url = f"{self._addresses[region]}/{escape(key, errors='surrogateescape')}"
@@ -48,7 +49,7 @@ class Bucket:
         credentials = self.credentials
         if credentials is None:
             return {}
-        with self._translating():
+        with map_errors(self._map_error, *_ERRORS):
             freeze = credentials.get_frozen_credentials  # It refreshes those that are due.
             due = hasattr(credentials, "refresh_needed") and credentials.refresh_needed()
             frozen = interruptibly(self._job, freeze) if due else freeze()
@@ -57,7 +58,7 @@ class Bucket:
         return dict(request.headers.items())
 
     def renew(self, refused: str) -> bool:
-        """Search the chain again, for files are rotated and clocks differ.
+        """Look for credentials again, since files are rotated and clocks may differ.
 
         Returns whether there is now another session token than the `refused` one.
         """
@@ -70,11 +71,11 @@ class Bucket:
                 self.credentials = botocore.session.get_session().get_credentials()
             return replaced()
 
-        with self._lock, self._translating():
+        with self._lock, map_errors(self._map_error, *_ERRORS):
             return interruptibly(self._job, search)
 
     def _plain_address(self, region: str) -> str | None:
-        """The two common cases, which need no client: making one takes a tenth of a second."""
+        """The bucket's URL in the two common cases, without the 0.1 s that a client takes."""
         setting = self._session.get_config_variable
         style = dict(setting("s3") or {})
         if style not in ({}, {"addressing_style": "path"}, {"addressing_style": "auto"}) or any(
@@ -93,7 +94,7 @@ class Bucket:
         return f"https://{self._name}.s3.{region}.amazonaws.com"
 
     def _any_address(self, region: str) -> str:
-        """An unsigned client's "presigned" URL is just the address."""
+        """The bucket's URL by botocore's rules: an unsigned client presigns a plain URL."""
         style: dict[str, Any] = dict(self._session.get_config_variable("s3") or {})
         config = botocore.config.Config(signature_version=botocore.UNSIGNED, s3=style or None)
         client = self._session.create_client("s3", region, config=config)
@@ -106,18 +107,8 @@ class Bucket:
         url = client.generate_presigned_url("get_object", {"Bucket": self._name, "Key": "k"})
         return str(url).removesuffix("/k")
 
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        errors, name = botocore.exceptions, f"s3://{self._name}"
-        try:
-            yield
-        except errors.ParamValidationError as error:
-            raise OptionError(f"{quote(name)} is not a valid S3 URL: {error}") from None
-        except (
-            errors.BotoCoreError,
-            errors.ClientError,
-            OSError,
-            ValueError,
-            RuntimeError,
-        ) as error:
-            raise SourceError(f"{name}: {error}; check the AWS configuration") from None
+    def _map_error(self, error: Exception) -> Exception:
+        name = f"s3://{self._name}"
+        if isinstance(error, ParamValidationError):
+            return OptionError(f"{quote(name)} is not a valid S3 URL: {error}")
+        return SourceError(f"{name}: {error}; check the AWS configuration")

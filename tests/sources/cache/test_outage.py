@@ -21,10 +21,10 @@ from streamer.loading.options import parse_options
 from streamer.resolve.resolver import resolve
 from streamer.runtime.job import open_job
 from streamer_app.loading.allow import AllowGuard
-from tests.cache.rig import go_down
 from tests.rigs.origin import start_origin
 from tests.rigs.processes import start_daemon
 from tests.rigs.tensors import assert_identical, small_model, write, write_sharded
+from tests.sources.cache.rig import go_down
 
 
 def cached_copy():

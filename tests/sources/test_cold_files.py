@@ -109,7 +109,8 @@ def test_a_kernel_whose_fork_is_unsafe_reads_through_the_page_cache(cold, monkey
 
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.parametrize("call", ["open", "preadv"])
-def test_a_file_system_that_refuses_them(cold, staged, call, monkeypatch):
+def test_a_file_system_that_refuses_them(cold, staged, call, monkeypatch, caplog):
+    caplog.set_level("DEBUG", "streamer")
     path, tensors, moved = cold
     real = getattr(os, call)
 
@@ -121,6 +122,7 @@ def test_a_file_system_that_refuses_them(cold, staged, call, monkeypatch):
     monkeypatch.setattr(os, call, refusing)
     assert_identical(streamer.load(path, device=LateDevice() if staged else "cpu"), tensors)
     assert sum(moved) == 0
+    assert f"{path}: direct reads refused" in caplog.text
 
 
 def test_a_file_system_that_refuses_mmap(checkpoint, tensors, monkeypatch):

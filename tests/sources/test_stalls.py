@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from streamer.sources.http import stalls as pace
-from streamer.sources.http.stalls import TICK, Pace, StalledError, Watch
+from streamer.sources.http import stalls
+from streamer.sources.http.stalls import TICK, ServerStats, StallDetector, StalledError
 
 RANGE = 16 << 20
 
@@ -13,36 +13,36 @@ RANGE = 16 << 20
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
 @pytest.fixture
 def fetch(job, clock):
     """Plays one request, and gives the seconds after which it was given up, if it was."""
-    server = Pace()
+    server = ServerStats()
 
-    def play(latency=0.03, rate=85e6, stall_at=RANGE, watch=None, lag=0.0):
-        watch, started, received = watch or Watch(job), clock.now, 0
-        watch.ranged = True
+    def play(latency=0.03, rate=85e6, stall_at=RANGE, detector=None, lag=0.0):
+        detector, started, received = detector or StallDetector(job), clock.now, 0
+        detector.ranged = True
 
         def wait(seconds, count):
-            watch.judge()
+            detector.check()
             clock.now += seconds + lag
-            watch.record(count)
+            detector.record(count)
 
         try:
-            watch.begin(server)
+            detector.begin(server)
             while latency > 1e-9:
                 wait(min(TICK, latency), 0)
                 latency -= TICK
-            watch.answered(RANGE)
+            detector.answered(RANGE)
             while received < RANGE:
                 wait(TICK, count := min(int(rate * TICK), stall_at - received))
                 received += count
         except StalledError:
             return clock.now - started
-        return watch.finished()
+        return detector.finished()
 
     return play
 
@@ -76,8 +76,8 @@ def test_a_server_that_is_slow_for_all_is_left_alone(fetch):
 
 @pytest.mark.parametrize("slow", [{"latency": 5}, {"rate": 1e6}])
 def test_patience_grows_until_a_slow_range_is_let_through(among_others, job, slow):
-    watch = Watch(job)
-    waits = list(iter(lambda: among_others(**slow, watch=watch), None))
+    detector = StallDetector(job)
+    waits = list(iter(lambda: among_others(**slow, detector=detector), None))
     assert 1 <= len(waits) <= 3 and waits == sorted(waits)
 
 

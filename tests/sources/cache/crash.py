@@ -1,6 +1,6 @@
 """Kills caching loads at random moments, and checks every tensor afterwards.
 
-python -m tests.cache.crash [KILLS [SEED]]
+python -m tests.sources.cache.crash [KILLS [SEED]]
 """
 
 import os
@@ -18,9 +18,9 @@ import torch
 
 import streamer
 from streamer.units import MiB
-from tests.cache.rig import disk_bytes, extents, go_down, model
 from tests.rigs.origin import start_origin
 from tests.rigs.tensors import assert_identical, write_sharded
+from tests.sources.cache.rig import disk_bytes, extents, go_down, model
 
 BOUND = 60 * MiB  # Room for one version of the model, so that kills land in evictions too.
 

@@ -4,10 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.cache.rig import fetched, model
 from tests.rigs.tensors import assert_identical, write
+from tests.sources.cache.rig import fetched, model
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def test_a_process_that_exits_at_once_has_kept_everything(load, origin, tmp_path, cache):
@@ -24,7 +24,7 @@ def test_a_process_that_exits_at_once_has_kept_everything(load, origin, tmp_path
 
 
 def test_kills_at_random_moments():
-    command = [sys.executable, "-m", "tests.cache.crash", "8", "1"]
+    command = [sys.executable, "-m", "tests.sources.cache.crash", "8", "1"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("8 kills")

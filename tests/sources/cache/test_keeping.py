@@ -17,11 +17,12 @@ import streamer
 from streamer.errors import IntegrityError, OptionError, SourceError, StreamerWarning
 from streamer.runtime.job import Job
 from streamer.sources.base import PROBE_BYTES
-from streamer.sources.cache import Locator, pace, store
+from streamer.sources.cache import Locator, store
+from streamer.sources.cache import source as cached
 from streamer.sources.cache.extents import Extents
 from streamer.units import KiB, MiB
-from tests.cache.rig import disk_bytes, extents, fetched, model
 from tests.rigs.tensors import assert_identical, cast, small_model, write, write_sharded
+from tests.sources.cache.rig import disk_bytes, extents, fetched, model
 
 
 @pytest.fixture
@@ -193,6 +194,21 @@ def test_bytes_that_failed_verification_are_dropped(load, weights, origin, tmp_p
     assert_identical(load(f"{origin.url}/v.pt", verify=True), weights)
 
 
+@pytest.mark.parametrize("blamed", ["m", None])
+def test_a_failed_check_drops_the_file_at_fault_and_no_other(origin, tmp_path, cache, blamed):
+    """An error from another rank has no source, and drops every file of the load."""
+    urls = [f"{origin.url}/m", f"{origin.url}/m2"]
+    job = Job(streamer.Config(cache_dir=cache))
+    locator = Locator(job, urls)
+    for name, url in zip(["m", "m2"], urls, strict=True):
+        (tmp_path / name).write_bytes(name.encode())
+        locator.locate(url).open()
+    job.abort(IntegrityError(f"{urls[1]} is mentioned", source=blamed and urls[0]))
+    job.close()
+    sizes = sorted(path.parent.name.partition("-")[2] for path in cache.rglob("spoiled"))
+    assert sizes == (["1"] if blamed else ["1", "2"])
+
+
 @pytest.mark.parametrize("short", [False, True])
 def test_a_full_disk_costs_only_the_cache(load, url, weights, origin, cache, monkeypatch, short):
     real, calls = os.writev, iter(range(1000))
@@ -220,14 +236,14 @@ def test_an_unusable_folder_costs_only_the_cache(load, url, weights, cache):
 
 def test_a_held_lock_costs_only_the_cache(load, url, weights, cache, monkeypatch):
     monkeypatch.setattr(store, "_LOCK_SECONDS", 0.05)
-    other = store.Store(Job(streamer.Config()), cache)
+    other = store.CacheStore(Job(streamer.Config()), cache)
     with other._locked(), pytest.warns(StreamerWarning, match="held its lock"):
         assert_identical(load(url), weights)
 
 
 def test_a_slow_disk_is_left_behind(load, url, weights, cache, monkeypatch):
     real = Extents.write
-    monkeypatch.setattr(pace, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(cached, "_GRACE_SECONDS", 0.1)
     monkeypatch.setattr(Extents, "write", lambda *given: (time.sleep(0.2), real(*given)))
     with pytest.warns(StreamerWarning, match="is slower than"):
         assert_identical(load(url, config={"readers": 1, "chunk_bytes": 256 * KiB}), weights)
