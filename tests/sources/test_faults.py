@@ -261,7 +261,14 @@ def replace_during_load(server, path, then=lambda answer: None):
     other = write(small_model(seed=1), path.with_name("other"))
     assert other.stat().st_size == path.stat().st_size
     swap = nth_range(3, lambda answer: other.replace(path))
-    server.meddle = lambda answer: (swap(answer), then(answer))
+    lock = threading.Lock()
+
+    def meddle(answer):
+        with lock:  # Otherwise, the other readers could finish the load during a slow swap.
+            swap(answer)
+        then(answer)
+
+    server.meddle = meddle
 
 
 def test_21_an_object_replaced_in_mid_load_is_an_error(buckets, served, tmp_path):

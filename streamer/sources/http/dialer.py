@@ -104,7 +104,7 @@ class Dialer:
         raise failure
 
     def _candidates(self) -> list[_Address]:
-        """The addresses to try, rotated to spread connections over a large store's many."""
+        """The addresses to try, rotated so that connections spread over all of them."""
         with self._lock:
             if self._failed.issuperset(self._addresses):
                 if self.proxy:

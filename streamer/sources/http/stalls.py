@@ -27,7 +27,10 @@ _FEWEST_SAMPLES = 3
 
 
 class TransientError(Exception):
-    """Worth retrying, `after` the seconds that the server asked for. Else raise `final_error`."""
+    """An error that is worth retrying, `after` the seconds that the server asked for.
+
+    `final_error` is raised if the retries run out.
+    """
 
     def __init__(self, cause: str, after: float = 0, final_error: Exception | None = None) -> None:
         super().__init__(cause)
