@@ -1,4 +1,4 @@
-"""Taking URLs apart without spoiling their signatures or showing their secrets."""
+"""Parsing URLs without breaking their signatures or showing their secrets."""
 
 import base64
 import os
@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote, urlsplit
 from .errors import OptionError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 _PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
 # The signatures of S3, GCS, CloudFront and Azure, and what each signer adds beside its own.
 _SIGNING = {
@@ -26,6 +27,10 @@ class Origin(NamedTuple):
     port: int
 
     @property
+    def default_port(self) -> int:
+        return _DEFAULT_PORTS[self.scheme]
+
+    @property
     def authority(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -33,7 +38,7 @@ class Origin(NamedTuple):
 def expand_home(path: str) -> str:
     try:
         return os.path.expanduser(path)
-    except ValueError:  # No user has such a name. Opening the path says what is wrong with it.
+    except ValueError:  # An impossible user name. Opening the path will report it.
         return path
 
 
@@ -50,18 +55,10 @@ def redact(source: str) -> str:
     return f"{scheme}://{re.sub(r'^[^/]*@', '', re.split('[?#]', rest)[0])}"
 
 
-def refuse_signature(url: str) -> None:
-    """In a store's URL, `?` is part of the key, which messages show."""
-    if re.search(r"[?&](sig|signature|x-amz-signature|x-goog-signature)=", url, re.IGNORECASE):
-        raise OptionError(
-            f"{redact(url)!r} is followed by a signature; give a signed URL in its https:// form"
-        )
-
-
 def unsigned(url: str) -> str:
-    """What identifies the object behind a URL. It may still hold secrets: hash it."""
+    """A URL without its signature, to identify its file. It may still hold secrets: hash it."""
     query = url.partition("#")[0].partition("?")[2].split("&")
-    # In a URL without its signature, a signer's word such as `policy` may well choose the file.
+    # Drop a parameter such as `policy` only beside its signature: alone, it may select the file.
     for signature in _SIGNING.keys() & {pair.partition("=")[0].lower() for pair in query}:
         signing = re.compile(f"({signature}|{_SIGNING[signature]})=", re.IGNORECASE)
         query = [pair for pair in query if not signing.match(pair)]
@@ -72,10 +69,8 @@ def origin_of(url: str) -> Origin:
     try:
         parts = urlsplit(url)
         host = (parts.hostname or "").encode("idna").decode()
-        if parts.scheme in ("http", "https") and re.fullmatch(r"[\w.:%-]+", host):
-            return Origin(
-                parts.scheme, host, parts.port or (443 if parts.scheme == "https" else 80)
-            )
+        if parts.scheme in _DEFAULT_PORTS and re.fullmatch(r"[\w.:%-]+", host):
+            return Origin(parts.scheme, host, parts.port or _DEFAULT_PORTS[parts.scheme])
     except ValueError:
         pass
     # A password with a bare `/`, `?` or `#` in it is one way to get here.
