@@ -30,12 +30,14 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy streamer app
+	$(BIN)/lint-imports --no-cache
 
 test-vllm:
 	tests/vllm/run
 
 test-image:
 	docker/check-image '$(TORCH)'
+	docker/check-image slim
 
 bench: $(VENV)/.has-bench
 	! command -v nvidia-smi >/dev/null || $(BIN)/python -m pip install --quiet instanttensor || true

@@ -1,23 +1,29 @@
 """The daemon's figures on Dense: `python -m benchmarks.daemon`. Fails if a goal is missed."""
 
 import argparse
+import compileall
 import json
+import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
 import streamer
-from tests.rigs.processes import start_daemon
+import streamer_app
+from tests.rigs.processes import answers, free_port, running, start_daemon
 
 from .checkpoints import DEFAULT_FOLDER, dense
 
 PROBE_GOAL, ADOPTION_GOAL = 0.1, 0.2
+START_GOAL, IDLE_MIB_GOAL = 0.5, 80
 
 
 def probed_loads(daemon, source: Path, rounds: int) -> dict[str, float]:
@@ -66,6 +72,34 @@ def restarts(logs: Path, full: Path, source: Path, rounds: int) -> dict[str, flo
     }
 
 
+def starts(logs: Path, rounds: int) -> dict[str, float]:
+    """Start a daemon and a process that only imports torch, in turn."""
+    # Compile our modules first, as an installation does.
+    for package in (streamer, streamer_app):
+        compileall.compile_dir(package.__path__[0], quiet=1)
+    ours, torchs, idle = [], [], []
+    for _ in range(rounds):
+        port, started = free_port(), time.perf_counter()
+        command = [sys.executable, "-m", "streamer_app", "serve", "--port", port]
+        with running(command, logs / "start.log") as process:
+            while not answers(f"http://127.0.0.1:{port}", "/healthz"):
+                assert process.poll() is None, (logs / "start.log").read_text()
+                time.sleep(0.005)
+            ours.append(time.perf_counter() - started)
+            time.sleep(1)
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            idle.append(int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024)
+        # Leave at once, so that the interpreter's shutdown is not counted against torch.
+        command = [sys.executable, "-c", "import os, torch; os._exit(0)"]
+        torchs.append(timed(partial(subprocess.run, command, check=True))[0])
+    return {
+        "healthz_seconds": statistics.median(ours),
+        "import_torch_seconds": statistics.median(torchs),
+        "ratio": statistics.median(ours) / statistics.median(torchs),
+        "idle_mib": max(idle),
+    }
+
+
 def timed(call):
     started = time.perf_counter()
     result = call()
@@ -84,12 +118,16 @@ def main() -> None:
             pass
     with tempfile.TemporaryDirectory(dir=arguments.tmpfs) as name:
         folder = Path(name)
+        start = starts(folder, arguments.rounds)
         with start_daemon(folder) as daemon:
             memfd = probed_loads(daemon, source, arguments.rounds)
         with start_daemon(folder, "--state-dir", folder / "full") as daemon:
             on_tmpfs = probed_loads(daemon, source, arguments.rounds)
         restart = restarts(folder, folder / "full", source, arguments.rounds)
-    print(json.dumps({"memfd": memfd, "state_dir": on_tmpfs, "restart": restart}, indent=2))
+    figures = {"start": start, "memfd": memfd, "state_dir": on_tmpfs, "restart": restart}
+    print(json.dumps(figures, indent=2))
+    if start["ratio"] > START_GOAL or start["idle_mib"] >= IDLE_MIB_GOAL:
+        sys.exit(f"missed: starting in {START_GOAL} of torch's time, or in {IDLE_MIB_GOAL} MiB")
     if max(memfd["probe_p99_seconds"], on_tmpfs["probe_p99_seconds"]) >= PROBE_GOAL:
         sys.exit(f"missed: /healthz took {PROBE_GOAL} s or more at p99")
     if restart["adoption_seconds"] >= ADOPTION_GOAL:

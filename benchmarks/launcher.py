@@ -26,13 +26,14 @@ class Launcher(AbstractContextManager):
     Each runs one trial. All have finished importing and are asleep before any is timed.
     """
 
-    def __init__(self, batch: int = 1) -> None:
+    def __init__(self, batch: int = 1, root: Path = Path(__file__).parents[1]) -> None:
+        self._root = root
         self._batch = batch
         self._idle: list[_TrialProcess] = []
 
     def fill(self) -> None:
         if not self._idle:
-            self._idle = [_TrialProcess() for _ in range(self._batch)]
+            self._idle = [_TrialProcess(self._root) for _ in range(self._batch)]
             for process in self._idle:
                 process.wait_for("imported")
 
@@ -53,12 +54,12 @@ class Launcher(AbstractContextManager):
 
 
 class _TrialProcess(ExitStack):
-    def __init__(self) -> None:
+    def __init__(self, root: Path) -> None:
         super().__init__()
         self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.trial"],
-            cwd=Path(__file__).parents[1],
+            cwd=root,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

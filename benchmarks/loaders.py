@@ -16,14 +16,9 @@ MiB = 1 << 20
 
 def ours(source, device="cpu", config=None, **options):
     import streamer
-    import streamer.sources.http.source
 
-    if source.startswith("s3:"):
-        import streamer.sources.s3.source
-
-    if device != "cpu":
-        _import_gpu_path()
-    # Or a fallback would be published under the name of what it fell back from.
+    _import_everything(device)
+    # Make a fallback fail, or its figure would be published under the wrong name.
     warnings.simplefilter("error", streamer.StreamerWarning)
     load, config = streamer.load, streamer.Config(**config or {})
     return lambda: load(source, device=device, config=config, **options)
@@ -33,7 +28,7 @@ def load_into(source, device):
     """Fill a module whose parameters are on the GPU already."""
     import streamer
 
-    _import_gpu_path()
+    _import_everything(device)
     warnings.simplefilter("error", streamer.StreamerWarning)
     fill, model = streamer.load_into, _zeroed_module(source, device)
 
@@ -44,14 +39,16 @@ def load_into(source, device):
     return run
 
 
-def _import_gpu_path():
+def _import_everything(device):
     """Import what streamer would import on first use, since imports are off the clock."""
     import streamer
 
     modules = [it.name for it in pkgutil.walk_packages(streamer.__path__, "streamer.")]
     # The integrations import whole frameworks.
     modules = [name for name in modules if ".integrations." not in name]
-    for name in ["cuda.bindings.cufile", "cuda.bindings.driver", "encodings.idna", *modules]:
+    if str(device).startswith("cuda"):
+        modules += ["cuda.bindings.cufile", "cuda.bindings.driver"]
+    for name in ["encodings.idna", *modules]:
         with suppress(ImportError):  # It needs an extra that is not installed.
             import_module(name)
 
@@ -99,11 +96,9 @@ def daemon_load(source, url, device="cpu"):
 
 
 def attach(source, url, device=None, touch=False, resident_on="cpu"):
-    import streamer.loading.pipeline
-    import streamer.resident.attach
+    import streamer
 
-    if device:
-        _import_gpu_path()
+    _import_everything(device)
     name = streamer.Client(url).load(source, device=resident_on).id
 
     def run():

@@ -14,6 +14,8 @@ from tests.rigs import processes
 class Rig(ExitStack):
     def __init__(self, data: Path) -> None:
         super().__init__()
+        self.root = processes.ROOT
+        """The folder whose code the next daemon runs."""
         self.data = data.absolute()
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
 
@@ -51,7 +53,7 @@ class Rig(ExitStack):
         return url
 
     def daemon(self) -> str:
-        return self.enter_context(processes.start_daemon(self._scratch)).url
+        return self.enter_context(processes.start_daemon(self._scratch, cwd=self.root)).url
 
 
 def _make_certificate(folder: Path) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from streamer.devices.capacity import resident_memory
+from streamer.runtime.capacity import resident_memory
 from tests.distributed.launch import torchrun
 
 

@@ -1,4 +1,5 @@
 # The daemon, from the repository's root (see docs/reference/deploy.md):
+#   docker build -f docker/Dockerfile -t streamer:slim --build-arg FLAVOR=slim .
 #   docker build -f docker/Dockerfile -t streamer:host --build-arg TORCH_INDEX=... .
 #   docker build -f docker/Dockerfile -t streamer:cuda --build-arg FLAVOR=cuda .
 
@@ -13,6 +14,7 @@ ARG PIP_CERT
 ENV PATH=/opt/streamer/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 # torch alone at first, so that a wrong build is refused before its CUDA libraries are fetched.
 RUN python3 -m venv /opt/streamer \
+    && if [ "$FLAVOR" = slim ]; then exit 0; fi \
     && pip install --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH" \
     && cd /opt/streamer/lib/python3*/site-packages/torch \
     && built=$(python -I -c 'import runpy; print("cuda" if runpy.run_path("version.py")["cuda"] else "host")') \
@@ -22,8 +24,10 @@ RUN python3 -m venv /opt/streamer \
     fi \
     && rm -rf include test
 COPY . /src
+# The slim image has every dependency but torch, which only makes tensors and drives GPUs.
 RUN extras=azure,crypto,gcs \
     && if [ "$FLAVOR" = cuda ]; then extras=$extras,cuda; fi \
+    && if [ "$FLAVOR" = slim ]; then sed -i '/^ *"torch>=/d' /src/pyproject.toml; fi \
     && pip install ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} "/src[$extras]"
 
 FROM ${BASE}

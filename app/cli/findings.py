@@ -18,10 +18,10 @@ import torch
 
 from streamer.config import Config
 from streamer.devices import cuda, memory
-from streamer.devices.capacity import available_memory, cgroups
 from streamer.errors import OptionError, StreamerError
 from streamer.protocol.attach import PROTOCOL
 from streamer.resident.gpu import prove_gpu_sharing
+from streamer.runtime.capacity import available_memory, cgroups
 from streamer.units import GiB, format_size
 from streamer.urls import origin_of, redact
 

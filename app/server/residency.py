@@ -10,7 +10,8 @@ from functools import partial
 from streamer.config import Config
 from streamer.devices import HOST, Device, gpu_count
 from streamer.errors import NotAllowedError
-from streamer.resident.segments import Segment, new_segment
+from streamer.resident.filling import new_segment
+from streamer.resident.segments import Segment
 from streamer.units import MiB
 
 from ..loading.allow import AllowGuard

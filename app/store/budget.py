@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from streamer.devices import HOST, Device
-from streamer.devices.capacity import cgroups, resident_memory
 from streamer.resident.segments import Segment
+from streamer.runtime.capacity import cgroups, resident_memory
 from streamer.units import GiB
 
 _CARD_HEADROOM = GiB  # The daemon's CUDA context, and the inputs of casts.

@@ -9,7 +9,8 @@ from functools import partial
 
 from streamer.devices import HOST, Device
 from streamer.errors import BudgetError, StreamerError
-from streamer.resident.segments import Segment, copy_to_host
+from streamer.resident.filling import copy_to_host
+from streamer.resident.segments import Segment
 from streamer.runtime.job import Job
 from streamer.units import format_size
 

@@ -25,6 +25,7 @@ _TOOLS = [
     "hypothesis",
     "psutil",
     "pytest",
+    "pytest-asyncio",
     "pytest-timeout",
     "pytest-xdist",
     "safetensors>=0.8",

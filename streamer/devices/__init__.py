@@ -1,6 +1,6 @@
 """Where bytes go: host memory, or a GPU.
 
-`base`, `host`, `casts`, `memory`, `capacity`, `pinned` and `numa` need no torch. The rest do.
+`base`, `host`, `casts`, `memory` and `pinned` need no torch. The rest do.
 """
 
 import ctypes

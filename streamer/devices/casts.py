@@ -15,9 +15,10 @@ Elements = npt.NDArray[Any]
 def cast(destination: Elements, source: Elements, kinds: Cast) -> None:
     if not has_torch():
         return cast_with_numpy(destination, source, kinds)
-    from .tensors import cast_with_torch
+    import torch
 
-    return cast_with_torch(destination, source, kinds)
+    stored, final = (getattr(torch, dtype.name) for dtype in kinds)
+    torch.from_numpy(destination).view(final).copy_(torch.from_numpy(source).view(stored))
 
 
 def has_torch() -> bool:

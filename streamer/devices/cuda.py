@@ -20,8 +20,7 @@ from .accelerator import Accelerator, map_cuda_errors
 from .base import Device, Event, Scatter, Shaped
 from .copies import Pair
 from .memory import Bytes, address_of
-from .numa import cpus_near
-from .pinned import PinnedPool
+from .pinned import PinnedPool, cpus_near
 from .ranges import making_tensors
 from .tensors import to_torch
 

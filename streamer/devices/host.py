@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from streamer.runtime.capacity import available_memory, resident_memory
 from streamer.units import KiB
 
 from . import casts, memory
 from .base import Device, Event, Scatter, StridedCopy
-from .capacity import available_memory, resident_memory
 from .memory import Bytes
 
 # A mapping of its own goes back to the kernel when dropped, which malloc's memory may not.

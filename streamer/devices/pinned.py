@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from streamer.errors import StreamerError
@@ -209,3 +210,14 @@ class PinnedPool:
             self._withdraw(segment)
         self._unpin(segment.memory)
         return True
+
+
+def cpus_near(pci_address: str, root: Path = Path("/sys")) -> frozenset[int]:
+    """The CPUs of a PCI device's NUMA node. Empty if the machine does not say, as in most VMs."""
+    try:
+        node = int((root / "bus/pci/devices" / pci_address / "numa_node").read_text())
+        listed = (root / f"devices/system/node/node{node}/cpulist").read_text()
+    except (OSError, ValueError):
+        return frozenset()
+    spans = [span.split("-") for span in listed.strip().split(",") if span]
+    return frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))

@@ -5,11 +5,10 @@ from functools import cache
 
 import torch
 
-from streamer.dtypes import Cast, DType
+from streamer.dtypes import DType
 from streamer.errors import FormatError
 from streamer.regions import Placed, extent
 
-from .casts import Elements
 from .memory import Bytes, Memory
 
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -29,11 +28,6 @@ def to_torch(dtype: DType) -> torch.dtype:
             "upgrade torch, or exclude those tensors"
         )
     return found
-
-
-def cast_with_torch(destination: Elements, source: Elements, kinds: Cast) -> None:
-    stored, final = map(to_torch, kinds)
-    torch.from_numpy(destination).view(final).copy_(torch.from_numpy(source).view(stored))
 
 
 def as_tensor(memory: Memory) -> torch.Tensor:

@@ -24,7 +24,7 @@ from streamer.transfer.destination import Destination, Release
 from streamer.transfer.executor import execute
 from streamer.units import MiB, align
 
-from .segments import Segment
+from .segments import MemfdSegment, Segment
 from .table import encode_table
 
 _ALIGNMENT = 256
@@ -80,6 +80,23 @@ def layout_for(index: Index, spec: LoadSpec, device: Device, config: Config) -> 
 def table_of(layout: Layout) -> bytes:
     with collector_paused():
         return encode_table(row for block in layout.plan.blocks for row in block.placed())
+
+
+def new_segment(device: Device, nbytes: int) -> Segment:
+    if device.index is None:
+        return MemfdSegment(nbytes)
+    from .gpu import GpuSegment
+
+    return GpuSegment(device.index, nbytes)
+
+
+def copy_to_host(job: Job, old: Segment, table: bytes, make_segment: Callable[[], Segment]) -> None:
+    """Fill and seal a host segment with the bytes of one on a GPU. It blocks."""
+    from .gpu import GpuSegment
+
+    assert isinstance(old, GpuSegment)
+    old.copy_to(job, new := make_segment())
+    new.seal(table)
 
 
 async def fill_resident(

@@ -4,14 +4,12 @@ import errno
 import fcntl
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from streamer.devices import Device, memory
+from streamer.devices import memory
 from streamer.devices.memory import HUGE_PAGE, Bytes, Memory
 from streamer.errors import BudgetError
-from streamer.runtime.job import Job
 from streamer.units import align, format_size
 
 _SEALS = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
@@ -177,20 +175,3 @@ def _full(path: Path, nbytes: int) -> BudgetError:
         f"{path.parent} has no room for a model of {format_size(nbytes)}, with "
         f"{format_size(space.f_bavail * space.f_frsize)} free; enlarge it, or unload a model"
     )
-
-
-def new_segment(device: Device, nbytes: int) -> Segment:
-    if device.index is None:
-        return MemfdSegment(nbytes)
-    from .gpu import GpuSegment
-
-    return GpuSegment(device.index, nbytes)
-
-
-def copy_to_host(job: Job, old: Segment, table: bytes, make_segment: Callable[[], Segment]) -> None:
-    """Fill and seal a host segment with the bytes of one on a GPU. It blocks."""
-    from .gpu import GpuSegment
-
-    assert isinstance(old, GpuSegment)
-    old.copy_to(job, new := make_segment())
-    new.seal(table)

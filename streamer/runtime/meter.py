@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from streamer.devices.capacity import resident_memory
 from streamer.stats import MemoryUse, Stats
+
+from .capacity import resident_memory
 
 
 class Counter:

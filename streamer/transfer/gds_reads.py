@@ -5,11 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import torch
-
 from streamer.devices.gds import PAGE, Gds, pages_around
-from streamer.devices.memory import Memory
-from streamer.devices.tensors import bytes_reached
+from streamer.devices.tensors import as_tensor, bytes_reached
 from streamer.errors import BudgetError
 from streamer.planning.plan import Plan
 from streamer.planning.reads import Chunk, RangeRead
@@ -84,7 +81,8 @@ class _GdsFetcher:
         pages = bytes_reached(first)
         if not (in_place := pages.nbytes == stop - start):
             try:
-                pages = _aligned(chunk.device.scratch(stop - start + PAGE))
+                room = as_tensor(chunk.device.scratch(stop - start + PAGE))
+                pages = room[-room.data_ptr() % PAGE :]
             except BudgetError:
                 self.gds.give_up(f"{chunk.device.name} has no room to align reads in")
                 return False
@@ -100,8 +98,3 @@ class _GdsFetcher:
             with chunk.device.copying():
                 chunk.device.scatter([(pages, runs)])
         return True
-
-
-def _aligned(memory: Memory) -> torch.Tensor:
-    assert isinstance(memory, torch.Tensor)
-    return memory[-memory.data_ptr() % PAGE :]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import streamer
-from streamer.devices.capacity import CgroupMemory
+from streamer.runtime.capacity import CgroupMemory
 from streamer_app.store import budget as holdings
 from tests.daemon.conftest import MiB, emptied, holder, names, used
 from tests.rigs.processes import start_daemon, wait_until

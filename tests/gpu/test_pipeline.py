@@ -1,4 +1,3 @@
-import asyncio
 import io
 import os
 
@@ -78,17 +77,11 @@ def test_round_trip(tmp_path, tensors, suffix, config):
     assert_identical(streamer.load(tmp_path / f"b{suffix}", verify=True), tensors)
 
 
-def test_http_async_and_cold_loads(tmp_path, origin):
+async def test_http_async_and_cold_loads(tmp_path, origin):
     tensors = random_blocks(10)
     path = write(tensors, tmp_path / "m.safetensors")
-
-    async def main():
-        assert_identical(
-            await streamer.aload(f"{origin.url}/m.safetensors", device="cuda"), tensors
-        )
-        assert_identical({n: t async for n, t in streamer.astream(path, device="cuda")}, tensors)
-
-    asyncio.run(main())
+    assert_identical(await streamer.aload(f"{origin.url}/m.safetensors", device="cuda"), tensors)
+    assert_identical({n: t async for n, t in streamer.astream(path, device="cuda")}, tensors)
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

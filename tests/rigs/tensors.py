@@ -89,3 +89,27 @@ def assert_identical(got, expected):
 def cast(tensors, dtype):
     ordinary = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     return {name: t.to(dtype) if t.dtype in ordinary else t for name, t in tensors.items()}
+
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def hard_floats(dtype):
+    """Every 16-bit float. For a wider type, random bits and the values around each rounding tie."""
+    every = torch.arange(-(1 << 15), 1 << 15).to(torch.int16)
+    if dtype.itemsize == 2:
+        return every.view(dtype)
+    parts = [random_tensor((dtype.itemsize << 16,), torch.uint8).view(dtype)]
+    for narrow in (torch.float16, torch.bfloat16):
+        exact = every.view(narrow).to(dtype)
+        ties = exact[:-1] / 2 + exact[1:] / 2
+        parts += [exact, ties, ties.nextafter(exact[:-1]), ties.nextafter(exact[1:])]
+    return torch.cat(parts)
+
+
+def assert_cast_like_torch(got, stored):
+    """The same bits, except that a NaN only has to stay one."""
+    expected, nan = stored.to(got.dtype), stored.isnan()
+    assert nan.any()
+    assert torch.equal(got.isnan(), nan)
+    assert_identical({"values": got[~nan]}, {"values": expected[~nan]})

@@ -128,7 +128,7 @@ def test_from_http_to_s3_and_onto_itself(origin, minio, checkpoint, tensors):
 def test_memory_is_bounded_for_one_huge_tensor(tmp_path, minio):
     script = """
         import os, sys, torch, streamer
-        from streamer.devices.capacity import resident_memory
+        from streamer.runtime.capacity import resident_memory
 
         source, folder, bucket = sys.argv[1:]
         config = streamer.Config(staging_bytes=16 << 20, chunk_bytes=5 << 20)

@@ -8,8 +8,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamer.devices.numa import cpus_near
-from streamer.devices.pinned import Demand, PinnedPool
+from streamer.devices.pinned import Demand, PinnedPool, cpus_near
 
 KiB, MiB = 1 << 10, 1 << 20
 

@@ -164,11 +164,8 @@ def test_tensor_above_4_gib(tmp_path):
     assert (len(tensor), bytes(tensor[-4:].tolist())) == (size, b"\0end")
 
 
-def test_blocking_calls_work_inside_a_running_loop(checkpoint, tensors):
-    async def notebook():
-        return streamer.load(checkpoint), by_stream(checkpoint)
-
-    for got in asyncio.run(notebook()):
+async def test_blocking_calls_work_inside_a_running_loop(checkpoint, tensors):
+    for got in (streamer.load(checkpoint), by_stream(checkpoint)):
         assert_identical(got, tensors)
 
 

@@ -14,7 +14,7 @@ SMALL = Config(readers=4, chunk_bytes=1 << 17, staging_bytes=1 << 18)
 
 @pytest.mark.parametrize("dtype", [None, torch.float16, torch.float64])
 def test_values_survive_late_and_unordered_copies(dtype, checkpoint, tensors):
-    device = LateDevice()
+    device = LateDevice(delay=0.03)  # Long enough for copies to overlap on a busy machine.
     got = streamer.load(checkpoint, device=device, dtype=dtype, config=SMALL)
     assert_identical(got, cast(tensors, dtype) if dtype else tensors)
     assert device.completed != sorted(device.completed)

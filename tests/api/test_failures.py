@@ -13,7 +13,6 @@ import torch
 
 import streamer
 from streamer import Config
-from streamer.devices.capacity import available_memory
 from streamer.errors import DeviceError, OptionError
 from tests.rigs.late_device import LateDevice
 from tests.rigs.processes import run_python, wait_until
@@ -47,6 +46,7 @@ def nothing_left(checkpoint):
 def fail_at(wanted):
     def transform(name, tensor):
         if name == wanted:
+            del tensor  # The traceback keeps the caller's own locals, as from any library.
             raise KeyError("the caller's own")
         return tensor
 
@@ -81,7 +81,7 @@ def test_whatever_a_callback_raises_reaches_the_caller(kind, callback, checkpoin
         origin.gate.set()
 
 
-def test_a_failure_leaves_the_callers_other_tasks_alone(tmp_path):
+async def test_a_failure_leaves_the_callers_other_tasks_alone(tmp_path):
     async def service(answer, resume):
         try:
             raise LookupError
@@ -90,18 +90,15 @@ def test_a_failure_leaves_the_callers_other_tasks_alone(tmp_path):
         await resume.wait()
         return "alive"
 
-    async def main():
-        answer, resume = asyncio.Future(), asyncio.Event()
-        task = asyncio.create_task(service(answer, resume))
-        try:
-            await answer
-        except LookupError:
-            with pytest.raises(streamer.SourceError):
-                await streamer.aload(tmp_path / "missing")
-        resume.set()
-        return await task
-
-    assert asyncio.run(main()) == "alive"
+    answer, resume = asyncio.Future(), asyncio.Event()
+    task = asyncio.create_task(service(answer, resume))
+    try:
+        await answer
+    except LookupError:
+        with pytest.raises(streamer.SourceError):
+            await streamer.aload(tmp_path / "missing")
+    resume.set()
+    assert await task == "alive"
 
 
 def test_failing_device(large, checkpoint):
@@ -121,18 +118,15 @@ def test_closed_stream(large, checkpoint):
         arriving.close()
 
 
-def test_closed_astream(large, checkpoint):
-    async def take_one():
+async def test_closed_astream(large, checkpoint):
+    with nothing_left(checkpoint):
         arriving = streamer.astream(large)
         await anext(arriving)
         await arriving.aclose()
 
-    with nothing_left(checkpoint):
-        asyncio.run(take_one())
-
 
 @pytest.mark.parametrize("staged", [False, True])
-def test_cancellation_at_any_moment(staged, checkpoint):
+async def test_cancellation_at_any_moment(staged, checkpoint):
     async def cancel_after(turns):
         device = LateDevice()
         config = Config(chunk_bytes=1 << 16, staging_bytes=1 << 18)
@@ -150,7 +144,7 @@ def test_cancellation_at_any_moment(staged, checkpoint):
         return task.cancelled()
 
     with nothing_left(checkpoint):
-        assert sum(asyncio.run(cancel_after(turns)) for turns in range(40)) > 2
+        assert sum([await cancel_after(turns) for turns in range(40)]) > 2
 
 
 def test_ctrl_c_and_deadline_end_a_silent_load(checkpoint, origin):
@@ -187,34 +181,6 @@ def test_address_space_limit_is_a_budget_error(tmp_path):
             print("refused")
     """
     assert run_python(script, write_sparse(tmp_path / "m", [2 << 30])) == "refused\n"
-
-
-@pytest.mark.parametrize(
-    ("membership", "folder", "limit", "usage", "stat"),
-    [
-        ("0::/pod/own", "pod", "memory.max", "memory.current", "inactive_file"),
-        (
-            "4:memory:/a",
-            "memory",
-            "memory.limit_in_bytes",
-            "memory.usage_in_bytes",
-            "total_active_file",
-        ),
-    ],
-)
-def test_cgroup_limits_count(membership, folder, limit, usage, stat, tmp_path):
-    files = {
-        "proc/meminfo": "MemAvailable: 999 kB",
-        "proc/self/cgroup": membership,
-        "sys/fs/cgroup/pod/own/memory.max": "max",
-        f"sys/fs/cgroup/{folder}/{limit}": "1000\n",
-        f"sys/fs/cgroup/{folder}/{usage}": "900\n",
-        f"sys/fs/cgroup/{folder}/memory.stat": f"shmem 500\n{stat} 300\n",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert available_memory(tmp_path) == 400
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
