@@ -86,7 +86,10 @@ class Source(ABC):
         return self.reader(offset, nbytes)
 
     def read_pages(self, pages: memoryview, offset: int, nbytes: int) -> bool:
-        """Read a range to `pages[offset % PAGE:]` with direct I/O. False if it cannot."""
+        """Read a range in one call, or return False. Call `require_unchanged` before using it.
+
+        It lands at the start of `pages` or, if `cached` is False, at `offset % PAGE`.
+        """
         return False
 
     def map(self) -> Memory | None:

@@ -86,11 +86,12 @@ class FileSource(Source):
         return map_private(self.fd, self.size)
 
     def read_pages(self, pages: memoryview, offset: int, nbytes: int) -> bool:
-        with map_errors(partial(_map_error, self.name), OSError):
-            if self.direct is None or self.direct.read_pages(pages, offset, nbytes) < nbytes:
-                return False
-        self.require_unchanged()
-        return True
+        try:
+            if self.direct is not None:
+                return self.direct.read_pages(pages, offset, nbytes) == nbytes
+            return os.preadv(self.fd, [pages[:nbytes]], offset) == nbytes
+        except OSError as error:
+            raise _map_error(self.name, error) from None
 
     def require_unchanged(self) -> None:
         status, opened = os.fstat(self.fd), self._opened

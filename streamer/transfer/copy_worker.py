@@ -17,6 +17,7 @@ from streamer.devices.memory import Memory
 from streamer.devices.pinned import Buffer
 from streamer.planning.reads import NOWHERE, Chunk
 from streamer.runtime.job import Job
+from streamer.sources.base import Source
 from streamer.units import MiB, batches
 
 from .allocation import Allocator
@@ -31,6 +32,7 @@ _ORIGIN, _MEMORY = attrgetter("origin"), attrgetter("memory")
 
 @dataclass(slots=True)
 class StagedChunk:
+    source: Source
     chunk: Chunk
     memory: Memory
     starts: Sequence[int]
@@ -130,6 +132,8 @@ class CopyWorker:
             self._complete(ended)
 
     def _complete(self, ended: list[StagedChunk]) -> None:
+        for source in {it.source for it in ended}:
+            source.require_unchanged()  # Once for the batch, and before any block completes.
         filled = [it.chunk.filled for it in ended]
         self._job.meter.copied.add(sum([sum(each.values()) for each in filled]))
         self.pool.release([it.buffer for it in ended if it.buffer])

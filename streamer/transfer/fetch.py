@@ -33,20 +33,13 @@ class Fetcher:
 
     def fetch(self, read: RangeRead) -> None:
         source = read.source
-        if source.gpu is None and source.cached is not False:
+        if source.gpu is None and source.fd is None:
             with source.reader(read.offset, read.nbytes) as reader:
                 for chunk in read.chunks:
-                    self._take(source, reader, chunk)
+                    self._take(source, chunk, reader)
             return
-        # Give each chunk a reader of its own, since some chunks bypass theirs.
-        for chunk in read.chunks:
-            if stays_on_gpu(source, chunk):
-                self._forward(source, chunk)
-            # The caller's tensors may overlap one another, or be shared with another process.
-            elif not chunk.staged and any(self.blocks[number].into for number in chunk.filled):
-                self._take(source, source.exact_reader(chunk.offset, chunk.nbytes), chunk)
-            else:
-                self._take(source, source.reader(chunk.offset, chunk.nbytes), chunk)
+        for chunk in read.chunks:  # These can seek, and most chunks need no reader.
+            (self._forward if stays_on_gpu(source, chunk) else self._take)(source, chunk)
 
     def _forward(self, source: Source, chunk: Chunk) -> None:
         """Queue copies straight from a resident model's GPU memory."""
@@ -57,23 +50,27 @@ class Fetcher:
         self.job.meter.read.add(chunk.nbytes)
         # Make a view for each chunk, since the meter tells copies apart by their sources.
         starts = [op.offset for op in chunk.ops]
-        self.worker.submit(StagedChunk(chunk, memory[:], starts, origin=origin))
+        self.worker.submit(StagedChunk(source, chunk, memory[:], starts, origin=origin))
 
-    def _take(self, source: Source, reader: Reader, chunk: Chunk) -> None:
+    def _take(self, source: Source, chunk: Chunk, reader: Reader | None = None) -> None:
         self.tracker.admit(chunk)
+        if reader is None and not chunk.staged:
+            # The caller's tensors may overlap one another, or be shared with another process.
+            in_use = any(self.blocks[number].into for number in chunk.filled)
+            reader = (source.exact_reader if in_use else source.reader)(chunk.offset, chunk.nbytes)
         if self.prefault is not None and chunk.device is HOST:
             addresses = [
                 None if op.block == NOWHERE else address_of(self.allocator.destinations(op)[0])
                 for op in chunk.ops
             ]
-            if source.cached and not chunk.staged:
+            if reader and source.cached:
                 reader = _Prefaulting(reader, self.prefault, addresses)
             else:
                 for op, address in zip(chunk.ops, addresses, strict=True):
                     if address is not None:
                         self.prefault(address, op.size)
-        if chunk.staged:
-            self._stage(source, reader, chunk)
+        if reader is None or chunk.staged:
+            self._stage(source, chunk, reader)
         else:
             self._read_in_place(reader, chunk)
 
@@ -88,32 +85,31 @@ class Fetcher:
         ]
         with self.job.meter.reading:
             reader.fill(views)
-        self._account(chunk, views)
+        self.job.meter.read.add(chunk.nbytes)
+        if chunk.checksums:
+            self.verifier.feed(chunk, views)
         self.tracker.advance([chunk.filled])
 
-    def _stage(self, source: Source, reader: Reader, chunk: Chunk) -> None:
+    def _stage(self, source: Source, chunk: Chunk, reader: Reader | None) -> None:
         """Read into a pool buffer, and queue its copies."""
         assert self.worker is not None
         buffer = self.worker.pool.acquire()
         view = buffer.view
         with self.job.meter.reading:
-            places = _as_on_disk(chunk) if source.cached is False else None
-            if places and source.read_pages(view, chunk.offset, chunk.nbytes):
-                views = _views(view, chunk, places)
-            else:
-                reader.fill(views := _views(view, chunk, places := chunk.places))
-        self._account(chunk, views)
-        if chunk.device is not HOST:
-            self.worker.submit(StagedChunk(chunk, buffer.tensor, places, buffer))
-        elif casts.has_torch():
-            self.worker.submit(StagedChunk(chunk, buffer.array, places, buffer))
-        else:  # numpy casts on one core, so let every reader cast its own chunks.
-            self.worker.copy_here(StagedChunk(chunk, buffer.array, places, buffer))
-
-    def _account(self, chunk: Chunk, views: list[memoryview]) -> None:
+            places = None if reader else _as_on_disk(chunk, direct=source.cached is False)
+            if not (places and source.read_pages(view, chunk.offset, chunk.nbytes)):
+                reader = reader or source.reader(chunk.offset, chunk.nbytes)
+                reader.fill(_views(view, chunk, places := chunk.places))
         self.job.meter.read.add(chunk.nbytes)
         if chunk.checksums:
-            self.verifier.feed(chunk, views)
+            source.require_unchanged()  # A write would otherwise be reported as damage.
+            self.verifier.feed(chunk, _views(view, chunk, places))
+        if chunk.device is not HOST:
+            self.worker.submit(StagedChunk(source, chunk, buffer.tensor, places, buffer))
+        elif casts.has_torch():
+            self.worker.submit(StagedChunk(source, chunk, buffer.array, places, buffer))
+        else:  # numpy casts on one core, so let every reader cast its own chunks.
+            self.worker.copy_here(StagedChunk(source, chunk, buffer.array, places, buffer))
 
 
 @dataclass
@@ -142,9 +138,12 @@ def _views(buffer: memoryview, chunk: Chunk, places: Sequence[int]) -> list[memo
     return [buffer[at : at + op.nbytes] for at, op in zip(places, chunk.ops, strict=True)]
 
 
-def _as_on_disk(chunk: Chunk) -> list[int] | None:
-    """Where a direct read leaves a chunk's ops. `None` if that is too misaligned to cast from."""
-    if any(op.cast and op.offset % op.cast[0].itemsize for op in chunk.ops):
-        return None
-    first = chunk.offset - chunk.offset % PAGE
-    return [op.offset - first for op in chunk.ops]
+def _as_on_disk(chunk: Chunk, *, direct: bool) -> list[int] | None:
+    """Where `read_pages` leaves a chunk's ops. `None` if that is too misaligned to cast from."""
+    first = chunk.offset - (chunk.offset % PAGE if direct else 0)
+    places = []
+    for offset, _, _, _, cast in chunk.ops:
+        if cast and (offset - first) % cast[0].itemsize:
+            return None
+        places.append(offset - first)
+    return places

@@ -247,10 +247,11 @@ def test_renaming_a_new_file_over_the_old_does_not_mix_them(checkpoint, tensors,
 
 
 @pytest.mark.parametrize("keep", [1.0, 0.5])
-def test_rewriting_the_file_in_mid_load_is_an_error(keep, checkpoint, tmp_path):
+@pytest.mark.parametrize("dtype", [None, torch.float64], ids=["in place", "staged"])
+def test_rewriting_the_file_in_mid_load_is_an_error(keep, dtype, checkpoint, tmp_path):
     other = write(small_model(seed=1), tmp_path / "new").read_bytes()
     os.utime(checkpoint, (1, 1))
-    arriving = streamer.stream(checkpoint, config=TINY, transform=lambda name, t: t)
+    arriving = streamer.stream(checkpoint, config=TINY, dtype=dtype, transform=lambda name, t: t)
     next(arriving)
     checkpoint.write_bytes(other[: int(len(other) * keep)])
     os.utime(checkpoint, (1, 1))  # As `cp -p` does.

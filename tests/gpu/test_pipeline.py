@@ -6,7 +6,7 @@ import torch
 
 import streamer
 from streamer import Config
-from streamer.devices import memory, open_device
+from streamer.devices import cuda, memory
 from tests.rigs.processes import run_python
 from tests.rigs.tensors import (
     assert_identical,
@@ -34,8 +34,9 @@ def test_values(config, dtype, checkpoint, tensors):
 
 def test_the_pool_is_pinned_only_while_it_is_in_use():
     region = memory.allocate(3 << 20)
-    with open_device("cuda").pinned(region):
-        assert torch.from_numpy(region[1 << 20 :]).is_pinned()
+    cuda.gpu(0).pin(region)
+    assert torch.from_numpy(region[1 << 20 :]).is_pinned()
+    cuda.gpu(0).unpin(region)
     assert not torch.from_numpy(region).is_pinned()
 
 
