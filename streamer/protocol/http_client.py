@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import select
 import socket
 import ssl
 from contextlib import ExitStack, suppress
@@ -48,7 +49,7 @@ class DirectConnection(http.client.HTTPConnection):
             self.sock = tls_context().wrap_socket(self.sock, server_hostname=self.host)
         self.sock.settimeout(self.timeout)
         if self._job:
-            self._cleanups.enter_context(self._job.on_cancel(partial(_interrupt, self.sock)))
+            self._cleanups.enter_context(self._job.on_cancel(partial(interrupt, self.sock)))
 
     def __enter__(self) -> Self:
         return self
@@ -58,7 +59,14 @@ class DirectConnection(http.client.HTTPConnection):
         self.close()
 
 
-def _interrupt(sock: socket.socket) -> None:
+def is_ready(sock: socket.socket, event: int, seconds: float) -> bool:
+    """Wait up to `seconds` for a `select.POLL*` event."""
+    poll = select.poll()
+    poll.register(sock, event)
+    return bool(poll.poll(1000 * seconds))
+
+
+def interrupt(sock: socket.socket) -> None:
     with suppress(OSError):
         # Not `SSLSocket.shutdown`, which drops the TLS state that another thread is using.
         socket.socket.shutdown(sock, socket.SHUT_RDWR)

@@ -4,7 +4,7 @@ To add one, implement the abstract methods of all three in one module, add a lin
 `streamer.sources.SCHEMES`, and add a line to `STORES` in `tests/sources/conftest.py`, which runs
 the contract suite on it. Every method blocks, on a worker thread, and raises only errors from
 `streamer.errors` (see `map_errors`). A long wait must end when the job is cancelled: use
-`job.sleep` or `job.on_cancel`. `http.retry.RangeReader` is a `Reader` that retries and resumes.
+`job.sleep` or `job.on_cancel`. `http.retry.RemoteSource` is a `Source` that retries and resumes.
 """
 
 import re
@@ -12,6 +12,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
+
+import numpy as np
 
 from streamer.devices.memory import Memory
 from streamer.errors import FormatError, OptionError, SourceError, quote
@@ -215,3 +217,17 @@ def split(buffers: list[memoryview], count: int) -> tuple[list[memoryview], list
                 return buffers[:number] + before, [buffer[count:], *buffers[number + 1 :]]
             count -= len(buffer)
     return buffers, []
+
+
+def copy_across(sources: Sequence[memoryview], buffers: Sequence[memoryview]) -> int:
+    """Copy bytes from one list of buffers to another, until either ends, and count them."""
+    targets = (np.frombuffer(buffer, np.uint8) for buffer in buffers if buffer)
+    target, total = next(targets, None), 0
+    for source in sources:
+        while source and target is not None:
+            count = min(len(source), len(target))
+            # numpy releases the GIL, allows overlap, and skips bytes that are already in place.
+            target[:count] = np.frombuffer(source, np.uint8, count)
+            source, total = source[count:], total + count
+            target = target[count:] if count < len(target) else next(targets, None)
+    return total

@@ -1,6 +1,5 @@
 """Reading a file past the page cache, which is faster when the file is not in it."""
 
-import ctypes
 import errno
 import logging
 import os
@@ -14,6 +13,8 @@ import numpy as np
 from streamer.devices.memory import Bytes, address_of
 from streamer.runtime.job import Job
 from streamer.units import PAGE, MiB, align
+
+from .base import copy_across, split
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class DirectFile:
         """Like `os.preadv`, though a disk moves only whole pages and tensors lie at any offset.
 
         The disk fills the whole pages within the buffers, and then an overflow buffer. Each byte
-        lands at or after its place, so one forward pass moves them all there. This allows a deep
+        arrives at or after its place, so one forward pass moves them all there. This allows a deep
         disk queue with little extra memory. Nobody else may use the buffers meanwhile.
         """
         if self._fd is None or not _FORK_SAFE or sum(map(len, buffers)) < _SMALLEST_READ:
@@ -76,14 +77,13 @@ class DirectFile:
         for buffer in buffers[:_MOST_BUFFERS]:
             if overflow >= _MOST_OVERFLOW:
                 break
-            targets.append(target := np.frombuffer(buffer, np.uint8))
-            pages.append(_pages_within(target))
-            overflow += len(target) - len(pages[-1])
+            targets.append(buffer)
+            pages.append(_pages_within(np.frombuffer(buffer, np.uint8)))
+            overflow += len(buffer) - len(pages[-1])
         lead = offset % PAGE
         pages.append(_pages_within(np.empty(align(lead + overflow, PAGE) + PAGE - 1, np.uint8)))
-        count = self._read([it.data for it in pages if len(it)], offset, sum(map(len, targets)))
-        _move(pages, lead, targets, count)
-        return count
+        count = self._read([it for it in pages if it], offset, sum(map(len, targets)))
+        return copy_across(split(pages, lead)[1], split(targets, count)[0])
 
     def _read(self, pages: list[memoryview], offset: int, nbytes: int) -> int:
         fd, lead = self._fd, offset % PAGE
@@ -104,21 +104,6 @@ class DirectFile:
         logger.debug("%s: direct reads refused (%s); using the page cache", self._name, error)
 
 
-def _pages_within(array: Bytes) -> Bytes:
+def _pages_within(array: Bytes) -> memoryview:
     rest = array[-address_of(array) % PAGE :]
-    return rest[: len(rest) - len(rest) % PAGE]
-
-
-def _move(sources: list[Bytes], skip: int, destinations: list[Bytes], nbytes: int) -> None:
-    """Copy `nbytes` between two lists of arrays, leaving out the sources' first `skip` bytes."""
-    targets = iter(destinations)
-    target = next(targets)
-    for source in sources:
-        source, skip = source[skip:], max(0, skip - len(source))
-        while nbytes and len(source):
-            while not len(target):
-                target = next(targets)
-            count = min(nbytes, len(source), len(target))
-            if address_of(target) != address_of(source):
-                ctypes.memmove(address_of(target), address_of(source), count)  # Releases the GIL.
-            source, target, nbytes = source[count:], target[count:], nbytes - count
+    return rest[: len(rest) - len(rest) % PAGE].data

@@ -5,21 +5,21 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
-
-import numpy as np
 
 from streamer.errors import DeniedError, NotFoundError, OptionError, SourceError
 from streamer.runtime.job import Job
 from streamer.units import MiB
 
-from .base import PROBE_BYTES, BucketLocation, Reader, Source
+from .base import PROBE_BYTES, BucketLocation, Source, copy_across
 from .http.endpoint import TRANSIENT_STATUSES, replaced
-from .http.retry import Body, RangeReader, retry
-from .http.stalls import ServerStats, StallDetector, TransientError
+from .http.retry import Receive, RemoteSource, retry
+from .http.stalls import TICK, ServerStats, StallDetector, TransientError
 
 T = TypeVar("T")
 
@@ -47,20 +47,13 @@ class CloudStore:
         self.objects = _open_store(scheme, bucket)
         # obstore's blocking calls cannot be interrupted; its awaitable ones can.
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(
-            target=self._loop.run_forever, name="streamer-obstore", daemon=True
-        )
-        self._thread.start()
-        job.add_cleanup(self._close)
+        thread = threading.Thread(target=self._run_loop, name="streamer-obstore", daemon=True)
+        thread.start()
+        job.add_cleanup(thread.join)
+        job.add_cleanup(partial(self._loop.call_soon_threadsafe, self._loop.stop))
 
-    def call(
-        self,
-        name: str,
-        start: Callable[[], Awaitable[T]],
-        detector: StallDetector,
-        size: Callable[[T], int] = lambda _: 0,
-    ) -> T:
-        """Run an obstore call once. `size` says how many bytes of a body the result holds."""
+    def call(self, name: str, start: Callable[[], Awaitable[T]], detector: StallDetector) -> T:
+        """Run an obstore call once, for as long as `detector` allows."""
 
         async def run() -> T:
             try:
@@ -69,7 +62,17 @@ class CloudStore:
                 mapped = self._map_error(name, error)
             raise mapped  # Outside the handler, so that obstore's text is not chained to it.
 
-        return detector.wait_for(asyncio.run_coroutine_threadsafe(run(), self._loop), size)
+        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        try:
+            while True:
+                detector.check()
+                if wait([future], TICK).done:
+                    result = future.result()
+                    detector.record(len(result) if isinstance(result, memoryview) else 0)
+                    return result
+                detector.record(0)
+        finally:
+            future.cancel()
 
     def fetch_metadata(self, name: str, start: Callable[[], Awaitable[T]]) -> T:
         def attempt(detector: StallDetector) -> T:
@@ -104,15 +107,10 @@ class CloudStore:
             return TransientError(cause)
         return SourceError(f"{name} met {cause}; check the URL and the server")
 
-    def _close(self) -> None:
-        async def drain() -> None:
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            await asyncio.gather(*others, return_exceptions=True)
-
-        asyncio.run_coroutine_threadsafe(drain(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+    def _run_loop(self) -> None:
+        # On exit, a runner waits for the abandoned calls to end, and closes the loop.
+        with asyncio.Runner(loop_factory=lambda: self._loop):
+            self._loop.run_forever()
 
 
 class CloudLocation(BucketLocation):
@@ -144,11 +142,9 @@ class CloudLocation(BucketLocation):
         return self.job.shared(self.root, lambda: CloudStore(self.job, self.scheme, self.bucket))
 
 
-class _CloudSource(Source):
-    remote = True
-
+class _CloudSource(RemoteSource):
     def __init__(self, store: CloudStore, name: str, key: str) -> None:
-        self.name = name
+        self.job, self.name = store.job, name
         self._store = store
         self._key = key
         meta = store.fetch_metadata(name, partial(store.objects.head_async, key))
@@ -157,10 +153,10 @@ class _CloudSource(Source):
         text = f"{name}\n{self._pinned}\n{meta['last_modified']}\n{self.size}".encode()
         self.version = hashlib.sha256(text + self.head).hexdigest() if any(self._pinned) else None
 
-    def reader(self, offset: int, nbytes: int) -> Reader:
-        return RangeReader(self._store.job, self, self._request, offset, offset + nbytes)
-
-    def _request(self, start: int, stop: int, detector: StallDetector) -> tuple[Body, int, int]:
+    @contextmanager
+    def request(
+        self, start: int, stop: int, detector: StallDetector
+    ) -> Iterator[tuple[Receive, int, int]]:
         etag = self._pinned[0]
         options = {"range": (start, stop)} | ({"if_match": etag} if etag else {})
         get = partial(self._store.objects.get_async, self._key, options=options)
@@ -174,28 +170,20 @@ class _CloudSource(Source):
         if (result.meta["size"], _version_of(result.meta)) != (self.size, self._pinned):
             raise replaced(self.name, f"its version was {self._pinned}")
         detector.answered(stop - start)
-        start, stop = result.range
-        return _Body(self._store, self.name, result.stream(piece_bytes), detector), start, stop
+        stream, piece = result.stream(piece_bytes), memoryview(b"")
 
+        async def next_piece() -> memoryview:
+            return memoryview(await anext(stream, b""))
 
-class _Body:
-    def __init__(self, store: CloudStore, name: str, stream: Any, detector: StallDetector) -> None:
-        self._next = partial(store.call, name, partial(anext, stream, b""), detector, len)
-        self._piece = np.empty(0, np.uint8)
+        def receive(buffers: Sequence[memoryview]) -> int:
+            nonlocal piece
+            piece = piece or self._store.call(self.name, next_piece, detector)
+            count = copy_across([piece], buffers)
+            piece = piece[count:]
+            return count
 
-    def receive(self, buffers: Sequence[memoryview]) -> int:
-        if not len(self._piece):
-            self._piece = np.frombuffer(self._next(), np.uint8)
-        before = len(self._piece)
-        for buffer in buffers:
-            if not (count := min(len(buffer), len(self._piece))):
-                break
-            np.frombuffer(buffer, np.uint8)[:count] = self._piece[:count]  # Releases the GIL.
-            self._piece = self._piece[count:]
-        return before - len(self._piece)
-
-    def close(self) -> None:
-        del self._next  # Dropping the stream is what closes its connection.
+        yield receive, result.range[0], result.range[1]
+        stream = None  # Dropping the stream is what closes its connection.
 
 
 def _version_of(meta: Any) -> tuple[str | None, str | None]:

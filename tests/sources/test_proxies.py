@@ -6,7 +6,7 @@ from streamer.errors import DeniedError, SourceError
 from streamer.runtime.guard import Guard
 from streamer.runtime.job import Job
 from streamer.sources import locate
-from streamer.sources.http.dialer import proxy_for
+from streamer.sources.http.transport import proxy_for
 from streamer.urls import origin_of
 from tests.rigs.origin import start_origin
 from tests.rigs.tensors import assert_identical, write

@@ -9,10 +9,12 @@ import socket
 import ssl
 import struct
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from streamer.errors import SourceError
+from streamer.protocol.http_client import is_ready
 from streamer.units import KiB
 from streamer.urls import Origin
 
@@ -24,31 +26,45 @@ _BATCH = 512 * KiB
 _LONGEST_RECORD = 32 * KiB  # An upper bound. OpenSSL may already hold part of a TLS record.
 
 
-class Connection:
-    """Stands in for the socket of an `http.client` connection."""
+class Connection(io.RawIOBase):
+    """To `http.client`, both the socket that it sends on and the stream that it parses."""
 
-    def __init__(self, family: int, address: Any, detector: StallDetector) -> None:
-        self.detector = detector
+    detector: StallDetector
+    """Times the current request."""
+
+    def __init__(self) -> None:
         self._decryptor: Decryptor | None = None
-        self._socket = socket.socket(family, socket.SOCK_STREAM)
-        try:
-            self._connect(address)
-        except BaseException:
-            self._socket.close()
-            raise
+        self._resources = ExitStack()
+        self._parsed = 0
+
+    def connect(self, family: int, address: Any) -> None:
+        self.disconnect()  # From an address that failed.
+        self._socket = self._resources.enter_context(socket.socket(family, socket.SOCK_STREAM))
+        self._socket.setblocking(False)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        code = self._socket.connect_ex(address)
+        while code == errno.EINPROGRESS:
+            self.detector.check()
+            if is_ready(self._socket, select.POLLOUT, TICK):
+                code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            self.detector.record(0)
+        if code:
+            raise OSError(code, os.strerror(code))
+        # Use the kernel's timeouts. Python's make the socket non-blocking, which ends MSG_WAITALL.
+        self._socket.setblocking(True)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEVAL)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TIMEVAL)
 
     def start_tls(self, context: ssl.SSLContext, host: str) -> None:
         self._socket.settimeout(TICK)
-        self._socket = secured = context.wrap_socket(
-            self._socket, server_hostname=host, do_handshake_on_connect=False
-        )
-        self._decryptor = decryptor_for(secured)
-        while True:
-            self.detector.check()
-            try:
-                return secured.do_handshake()
-            except TimeoutError:
-                self.detector.record(0)
+        tls = context.wrap_socket(self._socket, server_hostname=host, do_handshake_on_connect=False)
+        self._socket = self._resources.enter_context(tls)
+        self._decryptor = decryptor_for(tls)
+        self._resources.callback(self._decryptor.close)
+        self._until_done(tls.do_handshake)
+
+    def disconnect(self) -> None:
+        self._resources.close()
 
     def request(
         self, origin: Origin, method: str, target: str, headers: Mapping[str, str]
@@ -70,14 +86,39 @@ class Connection:
 
         With `whole`, go on receiving for up to a tick, until the buffers are full.
         """
+        if self._decryptor:
+            return self._until_done(self._decrypt_into, self._decryptor, buffers, whole)
+        # The kernel fills every buffer in one call, without retaking the GIL.
+        flags = socket.MSG_WAITALL if whole else 0
+        return self._until_done(lambda: self._socket.recvmsg_into(buffers, 0, flags)[0])
+
+    def sendall(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def makefile(self, _mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self.receive([buffer], whole=False)
+        self._parsed += count
+        return count
+
+    def tell(self) -> int:
+        """How far `http.client` has read, which may be beyond the headers."""
+        return self._parsed
+
+    def close(self) -> None:
+        """Does nothing, since `http.client` calls it before the last body has been read."""
+
+    def _until_done(self, call: Callable[..., int | None], *arguments: object) -> int:
+        """Repeat a call that times out after a tick. Returns the count of bytes that it brought."""
         while True:
             self.detector.check()
             try:
-                if self._decryptor:
-                    count = self._decrypt_into(self._decryptor, buffers, whole)
-                else:
-                    # The kernel fills every buffer in one call, without retaking the GIL.
-                    count = self._socket.recvmsg_into(buffers, 0, socket.MSG_WAITALL * whole)[0]
+                count = call(*arguments) or 0
             except (BlockingIOError, TimeoutError) as error:
                 if error.errno == errno.ETIMEDOUT:  # TCP gave up; this is not the end of a tick.
                     raise
@@ -85,20 +126,6 @@ class Connection:
             else:
                 self.detector.record(count)
                 return count
-
-    def sendall(self, data: bytes) -> None:
-        self._socket.sendall(data)
-
-    def makefile(self, _mode: str) -> io.BufferedReader:
-        return io.BufferedReader(_RawStream(self))
-
-    def close(self) -> None:
-        """Does nothing, since `http.client` calls it before the last body has been read."""
-
-    def disconnect(self) -> None:
-        if self._decryptor:
-            self._decryptor.close()
-        self._socket.close()
 
     def _decrypt_into(self, source: Decryptor, buffers: Sequence[memoryview], whole: bool) -> int:
         until, due, total = time.monotonic() + TICK, sum(map(len, buffers)), 0
@@ -123,43 +150,4 @@ class Connection:
         """Wait until a batch of the bytes has arrived, since each wake-up takes the GIL."""
         least = max(1, min(_BATCH, due - _LONGEST_RECORD))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least)
-        poll = select.poll()
-        poll.register(self._socket, event)
-        poll.poll(seconds * 1000)
-
-    def _connect(self, address: Any) -> None:
-        self._socket.setblocking(False)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        code = self._socket.connect_ex(address)
-        poll = select.poll()
-        poll.register(self._socket, select.POLLOUT)
-        while code == errno.EINPROGRESS:
-            self.detector.check()
-            if poll.poll(TICK * 1000):
-                code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            self.detector.record(0)
-        if code:
-            raise OSError(code, os.strerror(code))
-        # Use the kernel's timeouts. Python's make the socket non-blocking, which ends MSG_WAITALL.
-        self._socket.setblocking(True)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEVAL)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TIMEVAL)
-
-
-class _RawStream(io.RawIOBase):
-    """The stream that `http.client` parses. `tell` shows how far it has read ahead."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._count = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = self._connection.receive([buffer], whole=False)
-        self._count += count
-        return count
-
-    def tell(self) -> int:
-        return self._count
+        is_ready(self._socket, event, seconds)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from urllib.parse import urljoin
 
@@ -20,19 +21,18 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 
 
+@dataclass(repr=False)  # Its URLs may hold secrets.
 class Endpoint:
     """A plain URL. Stores that sign requests, or explain their errors, subclass this."""
 
     immutable = False
     """The URL itself pins the version, so validators, which vary among mirrors, are ignored."""
-
-    def __init__(self, job: Job, name: str, url: str, ca_bundle: str | None = None) -> None:
-        self.job = job
-        self.name = name
-        self.url = url
-        self.pinned_url: str | None = None
-        """Requested instead of `url` once that has begun to redirect to another file."""
-        self._ca_bundle = ca_bundle
+    job: Job
+    name: str
+    url: str
+    ca_bundle: str | None = None
+    pinned_url: str | None = None
+    """Requested instead of `url` once that has begun to redirect to another file."""
 
     @property
     def identity(self) -> str:
@@ -63,12 +63,12 @@ class Endpoint:
         for hops in range(_MOST_REDIRECTS):
             self.job.guard.check_url(url, self.name)
             origin = origin_of(url)
-            make_pool = partial(ConnectionPool, self.job, origin, self._ca_bundle)
-            pool = self.job.shared((origin, self._ca_bundle), make_pool)
+            make_pool = partial(ConnectionPool, self.job, origin, self.ca_bundle)
+            pool = self.job.shared((origin, self.ca_bundle), make_pool)
             own = credentials if origin == home else {}
             reply = pool.request(method, url, {**headers, **own}, detector)
             if self.is_final(reply):
-                reply.redirected = hops > 0
+                reply.redirected_to = unsigned(url) if hops else ""
                 return reply
             with reply:
                 target = self.redirect(reply)

@@ -3,10 +3,12 @@
 import logging
 import random
 import time
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from email.utils import parsedate_to_datetime
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from streamer.runtime.job import Job
 from streamer.sources.base import OutageError, Reader, Source, fill_from, split
@@ -15,6 +17,10 @@ from streamer.units import MiB
 from .stalls import StallDetector, StalledError, TransientError
 
 T = TypeVar("T")
+Attempt = Callable[[StallDetector], T]
+Receive = Callable[[Sequence[memoryview]], int]
+"""Puts a body's next bytes in the buffers and counts them. Zero means that the body has ended."""
+
 logger = logging.getLogger(__name__)
 
 _FIRST_DELAY = 0.05
@@ -22,12 +28,7 @@ _LONGEST_DELAY = 4.0
 _LONGEST_RETRY_AFTER = 60.0
 
 
-def retry(
-    job: Job,
-    name: str,
-    attempt: Callable[[StallDetector], T],
-    detector: StallDetector | None = None,
-) -> T:
+def retry(job: Job, name: str, attempt: Attempt[T], detector: StallDetector | None = None) -> T:
     """Call `attempt` until it raises no `TransientError`, or `Config.retries` are used up."""
     detector, failures = detector or StallDetector(job), 0
     while True:
@@ -57,76 +58,77 @@ def retry(
 
 def retry_after(header: str | None) -> float:
     """The seconds that a `Retry-After` header asks for, within reason."""
-    if not header:
-        return 0.0
+    text = (header or "").strip()
     try:
-        seconds = (
-            int(header)
-            if header.strip().isdigit()
-            else parsedate_to_datetime(header).timestamp() - time.time()
-        )
+        if text.isdigit():
+            return min(int(text), _LONGEST_RETRY_AFTER)
+        seconds = parsedate_to_datetime(text).timestamp() - time.time()
     except (ValueError, OverflowError):
         return 0.0
     return min(max(seconds, 0.0), _LONGEST_RETRY_AFTER)
 
 
-class Body(Protocol):
-    def receive(self, buffers: Sequence[memoryview]) -> int: ...
-    def close(self) -> None: ...
+class RemoteSource(Source):
+    """A source that retries and resumes its reads. A subclass defines `request`, not `reader`."""
+
+    remote = True
+    job: Job
+
+    @abstractmethod
+    def request(
+        self, start: int, stop: int, detector: StallDetector
+    ) -> AbstractContextManager[tuple[Receive, int, int]]:
+        """Ask once for a range. Gives the body and its own start and stop, which may differ."""
+
+    def reader(self, offset: int, nbytes: int) -> Reader:
+        return _RangeReader(self, offset, offset + nbytes)
 
 
-RangeRequest = Callable[[int, int, StallDetector], tuple[Body, int, int]]
-"""Requests `start` to `stop`. Returns the body and its own start and stop, which may differ."""
-
-
-class RangeReader(Reader):
+class _RangeReader(Reader):
     """Streams one range. Each byte received resets the count of failures."""
 
-    def __init__(
-        self, job: Job, source: Source, request: RangeRequest, start: int, stop: int
-    ) -> None:
-        self._retry = partial(retry, job, source.name)
-        self._detector = StallDetector(job, ranged=not source.sequential)
-        self._request = request
+    def __init__(self, source: RemoteSource, start: int, stop: int) -> None:
+        self._source = source
+        self._detector = StallDetector(source.job, ranged=not source.sequential)
         self._position = start
         self._stop = self._body_stop = stop
-        self._body: Body | None = None
+        self._request = ExitStack()
+        self._body: Receive | None = None
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
-        fill_from(lambda rest: self._retry(partial(self._receive, rest), self._detector), buffers)
+        persist = partial(retry, self._source.job, self._source.name, detector=self._detector)
+        fill_from(lambda rest: persist(lambda _: self._receive(rest)), buffers)
 
     def close(self) -> None:
-        if self._body is not None:
-            self._body.close()
-            self._body = None
+        self._body = None
+        self._request.close()
 
-    def _receive(self, buffers: list[memoryview], detector: StallDetector) -> int:
+    def _receive(self, buffers: list[memoryview]) -> int:
         try:
-            body = self._body or self._open()
-            count = body.receive(split(buffers, self._body_stop - self._position)[0])
+            receive = self._body = self._body or self._open()
+            count = receive(split(buffers, self._body_stop - self._position)[0])
             if not count:
-                raise TransientError(
-                    f"the body ended at byte {self._position} of {self._body_stop}"
-                )
+                cause = f"the body ended at byte {self._position} of {self._body_stop}"
+                raise TransientError(cause)
         except TransientError:
             self.close()
             raise
         self._position += count
         if self._position == self._body_stop:
-            detector.finished()
+            self._detector.finished()
             self.close()
         return count
 
-    def _open(self) -> Body:
-        self._body, start, stop = self._request(self._position, self._stop, self._detector)
+    def _open(self) -> Receive:
+        request = self._source.request(self._position, self._stop, self._detector)
+        receive, start, stop = self._request.enter_context(request)
         if not start <= self._position < stop:
             raise TransientError(f"asked for byte {self._position}, got {start} to {stop}")
         self._body_stop = min(self._stop, stop)
         unwanted = self._position - start
         scratch = memoryview(bytearray(min(unwanted, MiB)))
         while unwanted:
-            count = self._body.receive([scratch[:unwanted]])
-            if not count:
+            if not (count := receive([scratch[:unwanted]])):
                 raise TransientError(f"the body ended before byte {self._position}")
             unwanted -= count
-        return self._body
+        return receive

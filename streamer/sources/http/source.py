@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from email.message import Message
 from email.utils import mktime_tz, parsedate_tz
 from typing import NamedTuple
@@ -10,12 +12,12 @@ from urllib.parse import quote, urlsplit, urlunsplit
 
 from streamer.errors import SourceError
 from streamer.runtime.job import Job
-from streamer.sources.base import PROBE_BYTES, Location, Reader, Source
+from streamer.sources.base import PROBE_BYTES, Location, Source
 from streamer.units import MiB
 from streamer.urls import origin_of, redact, unsigned
 
 from .endpoint import Endpoint, replaced
-from .retry import Body, RangeReader, retry
+from .retry import Receive, RemoteSource, retry
 from .stalls import StallDetector, TransientError
 from .transport import Reply
 
@@ -40,9 +42,8 @@ class HttpLocation(Location):
         return None
 
     def child(self, path: str) -> Location:
-        return self._at(
-            f"{urlsplit(self._url).path.rstrip('/')}/{quote(path, errors='surrogateescape')}"
-        )
+        folder = urlsplit(self._url).path.rstrip("/")
+        return self._at(f"{folder}/{quote(path, errors='surrogateescape')}")
 
     def parent(self) -> Location:
         return self._at(urlsplit(self._url).path.rstrip("/").rpartition("/")[0] + "/")
@@ -60,21 +61,19 @@ class _Span(NamedTuple):
     total: int | None
 
 
-class HttpSource(Source):
-    remote = True
-
+class HttpSource(RemoteSource):
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.name = endpoint.name
+        self.job, self.name = endpoint.job, endpoint.name
         self._etag: str | None = None
         self._modified: str | None = None
         self._final_url: str | None = None
         """The URL that the first request ended at, if the validators are only valid for it."""
         self._target = ""
         """That URL without its signature, if a redirect led to it."""
-        if not retry(endpoint.job, self.name, self._probe):
-            endpoint.job.sleep(1)  # After this second, a write changes the validators.
-            retry(endpoint.job, self.name, self._probe)
+        if not retry(self.job, self.name, self._probe):
+            self.job.sleep(1)  # After this second, a write changes the validators.
+            retry(self.job, self.name, self._probe)
         if self.sequential:
             logger.debug("%s: the server ignores Range, so it is read in one pass", self.name)
         self.head = self.read(0, min(self.size, PROBE_BYTES))
@@ -84,26 +83,22 @@ class HttpSource(Source):
         digest = hashlib.sha256(identity.encode(errors="replace") + self.head)
         self.version = digest.hexdigest() if validator else None
 
-    def reader(self, offset: int, nbytes: int) -> Reader:
-        return RangeReader(self.endpoint.job, self, self._request, offset, offset + nbytes)
-
-    def _request(self, start: int, stop: int, detector: StallDetector) -> tuple[Body, int, int]:
+    @contextmanager
+    def request(
+        self, start: int, stop: int, detector: StallDetector
+    ) -> Iterator[tuple[Receive, int, int]]:
         headers = {"Range": f"bytes={start}-{stop - 1}"}
         if self._etag and self._etag.startswith('"'):  # A weak ETag never matches.
             headers["If-Match"] = self._etag
-        reply = self._request_same_file(headers, detector)
-        try:
+        with self._request_same_file(headers, detector) as reply:
             span = self._span(reply)
             self._require_same_version(reply, span)
-        except BaseException:
-            reply.close()
-            raise
-        return reply, span.start, self.size if span.stop is None else span.stop
+            yield reply.receive, span.start, self.size if span.stop is None else span.stop
 
     def _request_same_file(self, headers: dict[str, str], detector: StallDetector) -> Reply:
         """Keep to one file, though a link such as `/latest` may move to one with equal ETag."""
         reply = self.endpoint.request(headers, detector)
-        if self._final_url is None or _target_of(reply) == self._target:
+        if self._final_url is None or reply.redirected_to == self._target:
             return reply
         if self._target and unsigned(reply.url) != self._target:
             reply.close()
@@ -123,7 +118,7 @@ class HttpSource(Source):
                 return True
             self._etag, self._modified = reply.headers["ETag"], reply.headers["Last-Modified"]
             if not _UNIQUE_ETAG.fullmatch(self._etag or ""):
-                self._final_url, self._target = reply.url, _target_of(reply)
+                self._final_url, self._target = reply.url, reply.redirected_to
             return not too_fresh(reply.headers)
 
     def _measure(self, reply: Reply) -> None:
@@ -169,10 +164,6 @@ class HttpSource(Source):
         seen = reply.headers[header]
         if pinned and (seen or "").removeprefix("W/") != pinned.removeprefix("W/"):
             raise replaced(self.name, f"its {header} was {pinned!r} and is now {seen!r}")
-
-
-def _target_of(reply: Reply) -> str:
-    return unsigned(reply.url) if reply.redirected else ""
 
 
 def too_fresh(headers: Message) -> bool:

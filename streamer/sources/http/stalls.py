@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import TypeVar
 
 from streamer.runtime.job import Job
@@ -113,18 +113,6 @@ class StallDetector:
         self._received += count
         self._window += waited
         self._window_bytes += count
-
-    def wait_for(self, future: Future[T], size: Callable[[T], int] = lambda _: 0) -> T:
-        try:
-            while True:
-                self.check()
-                if wait([future], TICK).done:
-                    result = future.result()
-                    self.record(size(result))
-                    return result
-                self.record(0)
-        finally:
-            future.cancel()
 
     def _timeout(self, *, flowing: bool) -> float:
         latency = None

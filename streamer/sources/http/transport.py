@@ -5,23 +5,63 @@ hand over each piece as a new `bytes`.
 """
 
 import http.client
+import ipaddress
+import itertools
 import socket
 import ssl
+import threading
+import urllib.request
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
-from streamer.errors import SourceError
-from streamer.protocol.http_client import NETWORK_ERRORS
+from streamer.errors import DeniedError, OptionError, SourceError
+from streamer.protocol.http_client import NETWORK_ERRORS, tls_context
+from streamer.runtime.guard import Guard
 from streamer.runtime.job import Job
 from streamer.sources.base import OutageError, map_errors
 from streamer.units import KiB
-from streamer.urls import Origin, request_target
+from streamer.urls import Origin, basic_credentials, origin_of, request_target, scheme_of
 
 from .connection import Connection
-from .dialer import Dialer
-from .stalls import ServerStats, StallDetector, TransientError
+from .stalls import ServerStats, StallDetector, TransientError, interruptibly
 
+_Address = tuple[int, Any]
 _DROPPED = (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError, ssl.SSLZeroReturnError)
+
+
+class Proxy(NamedTuple):
+    origin: Origin
+    headers: Mapping[str, str]
+
+
+def proxy_for(server: Origin, variables: Mapping[str, str]) -> Proxy | None:
+    """The proxy, if any, that `urllib.request.getproxies()` names for a server."""
+    key = server.scheme if server.scheme in variables else "all"
+    url = variables.get(key)
+    if not url or any(_exempts(rule, server) for rule in variables.get("no", "").split(",")):
+        return None
+    url = url if scheme_of(url) else f"http://{url}"
+    with suppress(OptionError):
+        if scheme_of(url) == "http":
+            origin, credentials = origin_of(url), basic_credentials(url)
+            return Proxy(origin, {"Proxy-Authorization": credentials} if credentials else {})
+    raise SourceError(
+        f"the proxy in {key}_proxy cannot be used; write it as http://host:port, or add "
+        f"{server.host} to no_proxy"
+    )
+
+
+def _exempts(rule: str, server: Origin) -> bool:
+    rule = rule.strip().lower()
+    with suppress(ValueError):
+        network = ipaddress.ip_network(rule.strip("[]"), strict=False)
+        return ipaddress.ip_address(server.host) in network
+    domain = rule.lstrip("*.")
+    names = (server.host, server.authority)
+    return rule == "*" or (bool(domain) and any(f".{n}".endswith(f".{domain}") for n in names))
 
 
 class ConnectionPool:
@@ -29,8 +69,15 @@ class ConnectionPool:
 
     def __init__(self, job: Job, origin: Origin, ca_bundle: str | None) -> None:
         self.idle: list[Connection] = []
+        self._job = job
         self._origin = origin
-        self._dialer = Dialer(job, origin, ca_bundle)
+        self._ca_bundle = ca_bundle
+        self._proxy = proxy_for(origin, urllib.request.getproxies())
+        self._next_hop = self._proxy.origin if self._proxy else origin
+        self._lock = threading.Lock()
+        self._addresses: list[_Address] = []
+        self._failed: set[_Address] = set()
+        self._turns = itertools.count()
         self._stats = ServerStats()
         job.add_cleanup(self._close)
 
@@ -40,17 +87,18 @@ class ConnectionPool:
         """Send one request. It follows no redirect, and accepts any status."""
         target = request_target(url)
         fields = {"Accept-Encoding": "identity", "User-Agent": "tensor-streamer", **headers}
-        if self._dialer.proxy and self._origin.scheme == "http":
+        if self._proxy and self._origin.scheme == "http":
             target = f"http://{self._origin.authority.removesuffix(':80')}{target}"
-            fields.update(self._dialer.proxy.headers)
+            fields.update(self._proxy.headers)
         while True:
             try:
                 connection, reused = self.idle.pop(), True
             except IndexError:
-                with map_errors(self.map_error, *NETWORK_ERRORS):
-                    connection, reused = self._dialer.dial(detector), False
+                connection, reused = Connection(), False
             try:
                 connection.detector = detector
+                if not reused:
+                    self._dial(connection)
                 detector.begin(self._stats)
                 response = connection.request(self._origin, method, target, fields)
                 return Reply(self, connection, response, url, headers)
@@ -64,15 +112,15 @@ class ConnectionPool:
 
     def map_error(self, error: Exception) -> Exception:
         """Map a socket's error to ours. Its text is kept only where it cannot hold the URL."""
-        server, proxy = self._origin.authority, self._dialer.proxy
+        server, proxy = self._origin.authority, self._proxy
         if isinstance(error, ssl.SSLCertVerificationError):
             return SourceError(
                 f"the certificate of {server} is not trusted ({error.verify_message}); "
                 "name its CA in SSL_CERT_FILE, or for S3 in AWS_CA_BUNDLE"
             )
         if isinstance(error, socket.gaierror) and error.errno == socket.EAI_NONAME:
-            host, where = (proxy.origin, "proxy's variable") if proxy else (self._origin, "URL")
-            return OutageError(f"the host {host.host} is unknown; check the {where}")
+            where = "proxy's variable" if proxy else "URL"
+            return OutageError(f"the host {self._next_hop.host} is unknown; check the {where}")
         if proxy:
             server += f" through the proxy {proxy.origin.authority}"
         if isinstance(error, _DROPPED):
@@ -81,35 +129,100 @@ class ConnectionPool:
             return TransientError(f"{server}: {error}")
         return TransientError(f"{server} sent broken HTTP ({type(error).__name__})")
 
+    def _dial(self, connection: Connection) -> None:
+        connection.detector.begin()
+        self._connect(connection)
+        if self._origin.scheme != "https":
+            return
+        if self._proxy:
+            self._tunnel(connection, self._proxy)
+        try:
+            with self._lock:
+                context = tls_context(self._ca_bundle)
+        except OSError as error:
+            raise SourceError(f"the CA bundle {self._ca_bundle} is unusable: {error}") from None
+        connection.start_tls(context, self._origin.host)
+
+    def _connect(self, connection: Connection) -> None:
+        failure = OSError("no address")
+        for family, address in self._candidates():
+            if not self._proxy:
+                self._job.guard.check_address(str(address[0]), self._origin.host)
+            try:
+                return connection.connect(family, address)
+            except OSError as error:
+                self._failed.add((family, address))
+                failure = error
+            except TransientError:
+                self._failed.add((family, address))
+                raise
+        raise failure
+
+    def _candidates(self) -> list[_Address]:
+        """The addresses to try, rotated so that connections spread over all of them."""
+        with self._lock:
+            if self._failed.issuperset(self._addresses):
+                if self._proxy:
+                    self._guard_proxied()
+                self._addresses = self._look_up(self._next_hop)
+                self._failed.clear()
+            addresses = self._addresses
+        turn = next(self._turns) % len(addresses)
+        return sorted(
+            addresses[turn:] + addresses[:turn],
+            key=lambda address: (address in self._failed, address[0] != addresses[0][0]),
+        )
+
+    def _guard_proxied(self) -> None:
+        """The proxy resolves the name, so show the guard its local addresses, if it has any."""
+        if type(self._job.guard) is not Guard:
+            with suppress(socket.gaierror):
+                for _, address in self._look_up(self._origin):
+                    self._job.guard.check_address(str(address[0]), self._origin.host)
+
+    def _look_up(self, origin: Origin) -> list[_Address]:
+        query = partial(socket.getaddrinfo, origin.host, origin.port, type=socket.SOCK_STREAM)
+        try:
+            ipaddress.ip_address(origin.host)
+        except ValueError:  # Only a name needs DNS, which may hang.
+            query = partial(interruptibly, self._job, query)
+        return [(family, address) for family, _, _, _, address in query()]
+
+    def _tunnel(self, connection: Connection, proxy: Proxy) -> None:
+        target = self._origin.authority
+        headers = {"Host": target, **proxy.headers}
+        response = connection.request(self._origin, "CONNECT", target, headers)
+        response.close()
+        if response.status == 200:
+            return
+        cause = f"the proxy {proxy.origin.authority} answered HTTP {response.status} for {target}"
+        if response.status >= 500 or response.status == 429:
+            raise TransientError(cause)
+        kind = DeniedError if response.status in (403, 407) else SourceError
+        raise kind(f"{cause}; check https_proxy and its credentials, or use no_proxy")
+
     def _close(self) -> None:
         while self.idle:
             self.idle.pop().disconnect()
 
 
+@dataclass(repr=False)
 class Reply(AbstractContextManager["Reply"]):
     """A response whose body is yet to be read. `url` and `sent` are those of its request."""
 
-    def __init__(
-        self,
-        pool: ConnectionPool,
-        connection: Connection,
-        response: http.client.HTTPResponse,
-        url: str,
-        sent: Mapping[str, str],
-    ) -> None:
-        self.status = response.status
-        self.headers = response.headers
-        self.length = response.length
-        self.url = url
-        self.sent = sent
-        self.redirected = False
-        self._pool = pool
-        self._connection = connection
-        self._response = response
-        self._closed = False
-        self._unread = response.length
-        self._buffered = response.fp.raw.tell() - response.fp.tell()
-        connection.detector.answered(self.length or 0)
+    _pool: ConnectionPool
+    _connection: Connection
+    _response: http.client.HTTPResponse
+    url: str
+    sent: Mapping[str, str]
+    redirected_to: str = ""
+    """`url` without its signature, if a redirect led to it."""
+
+    def __post_init__(self) -> None:
+        self.status, self.headers = self._response.status, self._response.headers
+        self.length = self._unread = self._response.length
+        self._buffered = self._connection.tell() - self._response.fp.tell()
+        self._connection.detector.answered(self.length or 0)
 
     def receive(self, buffers: Sequence[memoryview]) -> int:
         """Put the body's next bytes in `buffers` and count them. Zero means that it has ended.
@@ -141,9 +254,8 @@ class Reply(AbstractContextManager["Reply"]):
         return bytes(body)
 
     def close(self) -> None:
-        if self._closed:
+        if self._response.closed:
             return
-        self._closed = True
         if self._unread is None:
             ended = self._response.isclosed()
         else:
