@@ -23,7 +23,7 @@ class Scheme(NamedTuple):
 SCHEMES = {
     "http": Scheme("streamer.sources.http.source:HttpLocation"),
     "https": Scheme("streamer.sources.http.source:HttpLocation"),
-    "s3": Scheme("streamer.sources.s3.source:S3Location", ("AWS_",)),
+    "s3": Scheme("streamer.sources.s3:S3Location", ("AWS_",)),
     "gs": Scheme("streamer.sources.obstore:CloudLocation", ("GOOGLE_", "GCS_", "STORAGE_")),
     "az": Scheme("streamer.sources.obstore:CloudLocation", ("AZURE_",)),
     "hf": Scheme("streamer.sources.hub.source:hub_location", ("HF_",)),

@@ -13,7 +13,7 @@ from streamer import Config
 from streamer.errors import DeadlineError, DeniedError, NotFoundError, SourceError
 from streamer.runtime.job import Job
 from streamer.sources import locate
-from streamer.sources.s3.bucket import Bucket
+from streamer.sources.s3 import Bucket
 from tests.rigs.tensors import assert_identical, write, write_sharded
 
 KEYS = "aws_access_key_id=a\naws_secret_access_key=b\n"

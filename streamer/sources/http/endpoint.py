@@ -25,6 +25,7 @@ TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 class Endpoint:
     """A plain URL. Stores that sign requests, or explain their errors, subclass this."""
 
+    method = "GET"
     immutable = False
     """The URL itself pins the version, so validators, which vary among mirrors, are ignored."""
     job: Job
@@ -54,9 +55,7 @@ class Endpoint:
         """The error to raise for an unsuccessful reply."""
         return map_status(self.name, reply)
 
-    def request(
-        self, headers: Mapping[str, str], detector: StallDetector, method: str = "GET"
-    ) -> Reply:
+    def request(self, headers: Mapping[str, str], detector: StallDetector) -> Reply:
         """Make one attempt, following any redirects."""
         url, credentials = self.address()
         home, url = origin_of(url), self.pinned_url or url
@@ -66,7 +65,7 @@ class Endpoint:
             make_pool = partial(ConnectionPool, self.job, origin, self.ca_bundle)
             pool = self.job.shared((origin, self.ca_bundle), make_pool)
             own = credentials if origin == home else {}
-            reply = pool.request(method, url, {**headers, **own}, detector)
+            reply = pool.request(self.method, url, {**headers, **own}, detector)
             if self.is_final(reply):
                 reply.redirected_to = unsigned(url) if hops else ""
                 return reply

@@ -4,18 +4,20 @@ import json
 import re
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from streamer.errors import DeniedError, NotFoundError, SourceError
 from streamer.runtime.job import Job
 from streamer.sources.http.endpoint import Endpoint, map_status
 from streamer.sources.http.retry import retry_after
-from streamer.sources.http.stalls import StallDetector, TransientError
+from streamer.sources.http.stalls import StallDetector, TransientError, interruptibly
 from streamer.sources.http.transport import Reply
 from streamer.units import MiB
-from streamer.urls import Origin, origin_of
+from streamer.urls import origin_of
 
-from .cache import as_digest
+from .cache import COMMIT, as_digest, token
 
 _LONGEST_PAGE = 64 * MiB
 _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="?next"?')
@@ -26,71 +28,109 @@ _MISSING = {
 }
 
 
+@dataclass(repr=False)
+class Hub:
+    """The server that `HF_ENDPOINT` names. Only it may see the token."""
+
+    job: Job
+    url: str
+
+    @cached_property
+    def token(self) -> str | None:
+        return interruptibly(self.job, token)
+
+    def hosts(self, url: str) -> bool:
+        return origin_of(url) == origin_of(self.url)
+
+
+@dataclass(repr=False, kw_only=True)
 class HubEndpoint(Endpoint):
     immutable = True
-
-    def __init__(self, job: Job, name: str, url: str, hub: Origin, token: str | None) -> None:
-        super().__init__(job, name, url)
-        self._hub = hub
-        self._token = token
+    hub: Hub
 
     def address(self) -> tuple[str, Mapping[str, str]]:
         url = self.url
-        if self._token and origin_of(url) == self._hub:
-            return url, {"Authorization": f"Bearer {self._token}"}
+        if self.hub.token and self.hub.hosts(url):
+            return url, {"Authorization": f"Bearer {self.hub.token}"}
         return super().address()
 
     def map_error(self, reply: Reply) -> Exception:
         code = reply.headers["X-Error-Code"]
         if code in _MISSING:
             return NotFoundError(f"{self.name} cannot be found: {_MISSING[code]}")
-        if reply.status in (401, 403) and origin_of(reply.url) == self._hub:
+        if reply.status in (401, 403) and self.hub.hosts(reply.url):
             cause = "is gated" if code == "GatedRepo" else "is private, or does not exist"
-            fix = "check that your token may read it" if self._token else "set HF_TOKEN"
+            fix = "check that your token may read it" if self.hub.token else "set HF_TOKEN"
             return DeniedError(f"{self.name} {cause} (HTTP {reply.status}); {fix}")
         wait = re.search(r"\bt=(\d{1,9})", reply.headers.get("RateLimit", ""))
         if reply.status == 429 and wait:
             return TransientError("HTTP 429", retry_after(wait[1]))
         return map_status(self.name, reply)
 
-    def page(self, detector: StallDetector) -> tuple[Any, str | None]:
+    def latest_commit(self, detector: StallDetector) -> str:
+        page, _ = self._page(detector)
+        commit = str(page.get("sha")) if isinstance(page, dict) else ""
+        if not COMMIT.fullmatch(commit):
+            raise self._not_the_hub()
+        return commit
+
+    def listing(self, detector: StallDetector) -> dict[str, str | None]:
+        """The names in a folder, subfolders ending in `/`, each with its digest if it has one."""
+        digests, seen = {}, set()
+        url: str | None = self.url
+        while url and url not in seen:
+            seen.add(url)
+            page, url = replace(self, url=url)._page(detector)
+            try:
+                for entry in page:
+                    name = entry["path"].rpartition("/")[2] + "/" * (entry["type"] == "directory")
+                    digests[name] = as_digest((entry.get("lfs") or entry).get("oid"))
+            except (TypeError, KeyError, AttributeError):
+                raise self._not_the_hub() from None
+        return digests
+
+    def _page(self, detector: StallDetector) -> tuple[Any, str | None]:
         """A reply of the API, and the URL of the next page."""
         with self.request({}, detector) as reply:
             following = _NEXT_PAGE.search(reply.headers.get("Link", ""))
             try:
                 page = json.loads(reply.body(_LONGEST_PAGE))
             except (ValueError, RecursionError):
-                raise not_the_hub(self.name) from None
+                raise self._not_the_hub() from None
             return page, following and self.follow(reply.url, following[1])
+
+    def _not_the_hub(self) -> SourceError:
+        return SourceError(f"the answer about {self.name} is not the Hub's; check HF_ENDPOINT")
 
 
 class ResolveEndpoint(HubEndpoint):
     """The Hub's `/resolve/` URL. It sends no `Range`, which would limit the signed URL to it."""
 
+    method = "HEAD"
+
     def is_final(self, reply: Reply) -> bool:
         if (target := self.redirect(reply)) is None:
             return reply.status == 200
-        leaves = origin_of(self.follow(reply.url, target)) != self._hub
+        leaves = not self.hub.hosts(self.follow(reply.url, target))
         return leaves or "X-Linked-Etag" in reply.headers
 
     def resolve(self, detector: StallDetector) -> tuple[str, str | None, int | None]:
         """The URL of the bytes and, if the Hub gives them, their digest and size."""
-        with self.request({}, detector, "HEAD") as reply:
-            headers, target = reply.headers, self.redirect(reply)
-            own = ("", "") if target else (headers["ETag"], headers["Content-Length"])
-            size = headers["X-Linked-Size"] or own[1] or ""
-            return (
-                self.follow(reply.url, target) if target else reply.url,
-                as_digest(headers["X-Linked-Etag"] or own[0]),
-                int(size) if re.fullmatch(r"[0-9]{1,19}", size) else None,
-            )
+        with self.request({}, detector) as reply:
+            headers = reply.headers
+        etag, size = headers["X-Linked-Etag"], headers["X-Linked-Size"]
+        if target := self.redirect(reply):
+            url = self.follow(reply.url, target)
+        else:
+            url, etag, size = reply.url, etag or headers["ETag"], size or headers["Content-Length"]
+        return url, as_digest(etag), int(size) if re.fullmatch(r"[0-9]{1,19}", size or "") else None
 
 
 class DownloadEndpoint(HubEndpoint):
     """A resolved file. Its signed URL lasts about an hour, and is then resolved again."""
 
     def __init__(self, resolver: ResolveEndpoint, url: str) -> None:
-        super().__init__(resolver.job, resolver.name, url, resolver._hub, resolver._token)
+        super().__init__(resolver.job, resolver.name, url, hub=resolver.hub)
         self._resolver = resolver
         self._lock = threading.Lock()
         self._renewed = False
@@ -102,7 +142,7 @@ class DownloadEndpoint(HubEndpoint):
 
     def map_error(self, reply: Reply) -> Exception:
         error = super().map_error(reply)
-        if reply.status not in (401, 403) or origin_of(reply.url) == self._hub:
+        if reply.status not in (401, 403) or self.hub.hosts(reply.url):
             return error
         with self._lock:
             if reply.url == self.url:  # Otherwise another range has renewed it.
@@ -111,7 +151,3 @@ class DownloadEndpoint(HubEndpoint):
                 self.url = self._resolver.resolve(StallDetector(self.job))[0]
                 self._renewed = True
         return TransientError(f"HTTP {reply.status}", final_error=error)
-
-
-def not_the_hub(name: str) -> SourceError:
-    return SourceError(f"the answer about {name} is not the Hub's; check HF_ENDPOINT")

@@ -66,10 +66,11 @@ class HubCache:
         files = (self._folder / "snapshots" / commit).rglob("*")
         return any(file.name.endswith(WEIGHT_SUFFIXES) for file in files)
 
-    def blob(self, digest: str) -> Path | None:
+    def blob(self, digest: str | None) -> Path | None:
         """A file with these contents, from whichever commit."""
-        blob = self._folder / "blobs" / digest
-        return blob if os.path.isfile(blob) else None
+        if digest and os.path.isfile(blob := self._folder / "blobs" / digest):
+            return blob
+        return None
 
     def children(self, commit: str, path: str) -> list[str]:
         with suppress(OSError):
