@@ -9,10 +9,9 @@ import fcntl
 import os
 import re
 import struct
-import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -123,20 +122,18 @@ class Extents:
 
         Only the holder changes a range's extents. The others then read them from the disk.
         """
-        store = self.entry.store
-        give_up = time.monotonic() + min(store.job.config.timeout, _LONGEST_WAIT)
-        with ExitStack() as held:
-            try:
-                # Open it anew, since these locks belong to an open file description.
-                fd = open_file(self.entry.folder / "ranges", os.O_RDWR)
-                held.callback(_unlock_and_close, fd)
-                while not (locked := _lock(fd, offset, nbytes)) and store.waits_for_others:
-                    store.job.sleep(0.005)
-                    if time.monotonic() > give_up:
-                        store.waits_for_others = False
-            except OSError as error:
-                store.failed(error)
-                locked = False
+
+        def set_lock(fd: int, held: bool) -> None:
+            kind = fcntl.F_WRLCK if held else fcntl.F_UNLCK
+            request = struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, nbytes, 0)
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, request)
+
+        store, locked = self.entry.store, False
+        seconds = min(store.job.config.timeout, _LONGEST_WAIT)
+        with ExitStack() as stack:
+            with store.best_effort():
+                lock = store.lock_file(self.entry.folder / "ranges", seconds, set_lock)
+                locked = stack.enter_context(lock)
             yield locked
 
     def _list(self, stripe: int) -> list[Extent]:
@@ -144,9 +141,8 @@ class Extents:
             names = os.listdir(self.entry.folder / str(stripe))
         except OSError:
             return []
-        named = (
-            Extent(int(m[1]), int(m[1]) + int(m[2]), m[3]) for m in map(_NAME.fullmatch, names) if m
-        )
+        matches = map(_NAME.fullmatch, names)
+        named = (Extent(int(m[1]), int(m[1]) + int(m[2]), m[3]) for m in matches if m)
         return sorted(e for e in named if e.offset // _STRIPE_BYTES == stripe)
 
     def _path(self, extent: Extent) -> str:
@@ -156,21 +152,6 @@ class Extents:
     def _hasher(self, offset: int) -> xxhash.xxh3_64:
         # Hash the entry and the offset too, so that an extent in the wrong place fails.
         return xxhash.xxh3_64(f"{self.entry.folder.name}/{offset}/".encode())
-
-
-def _lock(fd: int, offset: int, nbytes: int, kind: int = fcntl.F_WRLCK) -> bool:
-    request = struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, nbytes, 0)
-    try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, request)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
-
-
-def _unlock_and_close(fd: int) -> None:
-    with suppress(OSError):
-        _lock(fd, 0, 0, fcntl.F_UNLCK)  # Closing is not enough after a fork.
-    os.close(fd)
 
 
 def _scratch(nbytes: int) -> Iterator[Sequence[memoryview]]:

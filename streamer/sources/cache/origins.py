@@ -95,7 +95,8 @@ class Origins:
             if saved is None or server not in self._down:
                 origin = at.origin(self.job if saved is None else self._quick_job)
                 source = origin.open() if verb == "open" else None
-                answer = _file_answer(source) if source else _listing_answer(origin.children())
+                names = None if source else origin.children()
+                answer = _file_answer(source) if source else {"names": names and sorted(names)}
                 self._note(at, verb, answer)
                 return source, answer, saved is None
         except (NotFoundError, DeniedError) as error:
@@ -196,17 +197,13 @@ class _AnswerFile:
         text = self._checksum(body) + b"\n" + body
         if self._entry is None or len(text) > _LONGEST_ANSWERS:
             return
-        try:
+        # The checksum makes the write atomic. Of two writers at once, the first wins.
+        with self._entry.store.best_effort(), suppress(FileExistsError):
             self.delete()
             if self._entry.resize(len(text)):
-                # The checksum makes the write atomic. Of two writers at once, the first wins.
                 fd = open_file(self._entry.folder / "answers", os.O_WRONLY | os.O_EXCL)
                 with open(fd, "wb") as file:
                     file.write(text)
-        except FileExistsError:
-            pass
-        except OSError as error:
-            self._entry.store.failed(error)
 
     def delete(self) -> None:
         if self._entry is not None:
@@ -226,10 +223,6 @@ def _file_answer(source: Source) -> Answer:
         return {"file": None}
     digest = source.sha256.hex() if source.sha256 else None
     return {"file": list(FileInfo(source.name, source.size, version, source.sequential, digest))}
-
-
-def _listing_answer(names: list[str] | None) -> Answer:
-    return {"names": names and sorted(names)}
 
 
 def _identity(source: str) -> object:

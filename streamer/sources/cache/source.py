@@ -38,13 +38,9 @@ class CachedSource(Source):
     remote = True
 
     def __init__(
-        self,
-        info: FileInfo,
-        extents: Extents,
-        open_origin: Callable[[], Source],
-        head: bytes | None,
+        self, info: FileInfo, extents: Extents, reopen: Callable[[], Source], head: bytes | None
     ) -> None:
-        """`head` is `None` if the origin is down. `open_origin` is called at the first miss."""
+        """`head` is `None` if the origin is down. `reopen` gives the origin, at the first miss."""
         self.name, self.size, self.version, self.sequential, digest = info
         self.sha256 = bytes.fromhex(digest) if digest else None
         self.extents = extents
@@ -52,7 +48,7 @@ class CachedSource(Source):
         self.hit_bytes, self.missed_bytes = Counter(), Counter()
         self.job.add_cleanup(self._log_totals)
         self.throttle = self.job.shared(_WriteThrottle, _WriteThrottle)
-        self._open_origin = open_origin
+        self._reopen = reopen
         self._origin: Source | None = None
         self._opening = threading.Lock()
         self.head = self.read(0, min(self.size, PROBE_BYTES)) if head is None else head
@@ -68,7 +64,7 @@ class CachedSource(Source):
         with self._opening:
             if self._origin is None:
                 self.job.raise_if_cancelled()
-                origin = self._open_origin()
+                origin = self._reopen()
                 if (origin.version, origin.size) != (self.version, self.size):
                     raise IntegrityError(
                         f"{self.name} is no longer the version that this load began with; "
@@ -190,18 +186,16 @@ class _CachedReader(Reader):
         return self._origin
 
     def _discard(self, extent: Extent) -> bool:
-        try:
-            damaged = self._extents.discard(extent)
-        except OSError as error:
-            self._store.failed(error)
-            return False
-        if damaged:
-            self._store.warn(
-                "damage",
-                f"the cached copy of {self._source.name} is damaged at byte {extent.offset}, so "
-                f"that part is fetched again; if it recurs, check the disk of {self._store.folder}",
-            )
-        return True
+        with self._store.best_effort():
+            if self._extents.discard(extent):
+                self._store.warn(
+                    "damage",
+                    f"the cached copy of {self._source.name} is damaged at byte {extent.offset}, "
+                    "so that part is fetched again; if it recurs, check the disk of "
+                    f"{self._store.folder}",
+                )
+            return True
+        return False
 
     def _write(self, offset: int, views: list[memoryview], nbytes: int) -> None:
         throttle = self._source.throttle
@@ -212,10 +206,8 @@ class _CachedReader(Reader):
                 "arrives, so part of it is left for a later load to keep; use a faster disk",
             )
             return
-        try:
+        with self._store.best_effort():
             with _timed(throttle.writing_ns), throttle.disk:
                 if self._extents.entry.reserve(nbytes):
                     self._extents.write(offset, views)
             throttle.written.add(nbytes)
-        except OSError as error:
-            self._store.failed(error)

@@ -16,8 +16,9 @@ import shutil
 import stat
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,8 @@ from streamer.runtime.job import Job
 from streamer.units import KiB, MiB, format_size
 
 FORMAT = "v1"
+SetLock = Callable[[int, bool], None]
+"""Takes or releases a lock on a descriptor, without waiting."""
 
 _ENTRY = re.compile(r"[0-9a-f]{32}-([0-9]{1,19})")
 _ENTRY_OVERHEAD = 16 * KiB
@@ -51,9 +54,8 @@ class CacheStore:
         self.job = job
         self.folder = Path(os.path.abspath(os.path.expanduser(folder)), FORMAT)
         self.writable = True
-        self.waits_for_others = True
-        """False once a wait for another process's range has timed out."""
-        self._usable = True
+        self._timed_out: set[str] = set()
+        """The names of the lock files that this job no longer waits for."""
         self._thread_lock = threading.Lock()
         self._warned: dict[str, object] = {}
 
@@ -70,31 +72,47 @@ class CacheStore:
             f"the cache in {self.folder.parent} {cause}, so this load is not kept in full; {fix}",
         )
 
-    def failed(self, error: OSError) -> None:
-        self.stop_writing(
-            f"cannot be written ({error.strerror or error})",
-            "check its disk's free space and its permissions",
-        )
+    @contextmanager
+    def best_effort(self) -> Iterator[None]:
+        """Turn an `OSError` into a warning, after which the load goes on without writing."""
+        try:
+            yield
+        except OSError as error:
+            cause = f"cannot be written ({error.strerror or error})"
+            self.stop_writing(cause, "check its disk's free space and its permissions")
+
+    @contextmanager
+    def lock_file(self, path: Path, seconds: float, set_lock: SetLock) -> Iterator[bool]:
+        """Hold a lock on a file. Yields False if another process keeps it for `seconds`."""
+        fd = open_file(path, os.O_RDWR)  # Anew, since locks belong to an open file description.
+        try:
+            give_up = time.monotonic() + seconds
+            while not (locked := _try_lock(fd, set_lock)) and path.name not in self._timed_out:
+                self.job.sleep(0.002)
+                if time.monotonic() > give_up:
+                    self._timed_out.add(path.name)
+            yield locked
+        finally:
+            with suppress(OSError):
+                set_lock(fd, False)  # Closing is not enough after a fork.
+            os.close(fd)
 
     def open(self, key: str, size: int) -> "CacheEntry | None":
         """Open an entry of at most `size` bytes, safe from eviction until the job ends."""
-        if not self._usable:
+        if "lock" in self._timed_out:
             return None
         folder = self.folder / f"{key}-{size}"
-        try:
-            with self._locked():
-                if (folder / "spoiled").exists() and not _evict(folder):
-                    return None
-                make_folder(folder)
-                fresh = not any(folder.iterdir())
-                fd = open_file(folder / "claim", os.O_RDWR)
-                self.job.add_cleanup(partial(os.close, fd))
-                fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                _write_claim(fd, 0 if fresh else _read_claim(folder, size).nbytes)
-        except OSError as error:
-            self.failed(error)
-            return None
-        return CacheEntry(self, folder, fd, size)
+        with self.best_effort(), self._locked():
+            if (folder / "spoiled").exists() and not _evict(folder):
+                return None
+            make_folder(folder)
+            fresh = not any(folder.iterdir())
+            fd = open_file(folder / "claim", os.O_RDWR)
+            self.job.add_cleanup(partial(os.close, fd))
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            _write_claim(fd, 0 if fresh else _read_claim(folder, size).nbytes)
+            return CacheEntry(self, folder, fd, size)
+        return None
 
     def grow(self, entry: "CacheEntry", least: int) -> int:
         """Claim at least `least` more bytes, and count those granted. Zero if the cache is full."""
@@ -104,7 +122,7 @@ class CacheStore:
                 return entry.size
             # A header claims only its own size, so that `inspect` does not evict a model.
             wanted = min(entry.size - own, least if least < MiB else max(least, _CLAIM_STEP))
-            claims = list(self._claims())
+            claims = self._claims()
             used = _space_of(claims)
             limit = self.job.config.cache_bytes or (used + shutil.disk_usage(self.folder).free) // 2
             # Evict nothing for the tensors of a file that can never fit.
@@ -122,42 +140,33 @@ class CacheStore:
 
     def trim(self) -> None:
         """Evict down to `cache_bytes`, which may have been lowered since the last write."""
-        if self.job.config.cache_bytes and self._usable:
+        if self.job.config.cache_bytes and "lock" not in self._timed_out:
             with suppress(OSError), self._locked():
-                _evict_down_to(list(self._claims()), self.job.config.cache_bytes)
+                _evict_down_to(self._claims(), self.job.config.cache_bytes)
 
-    def _claims(self) -> Iterator[_Claim]:
-        for name in os.listdir(self.folder):
-            if match := _ENTRY.fullmatch(name):
-                yield _read_claim(self.folder / name, int(match[1]))
+    def _claims(self) -> list[_Claim]:
+        matches = map(_ENTRY.fullmatch, os.listdir(self.folder))
+        return [_read_claim(self.folder / match[0], int(match[1])) for match in matches if match]
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         with self._thread_lock:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             make_folder(self.folder)
-            fd = open_file(self.folder / "lock", os.O_RDWR)
-            try:
-                give_up = time.monotonic() + _LOCK_SECONDS
-                while not _try_lock(fd):
-                    if not self._usable or time.monotonic() > give_up:
-                        self._usable = False
-                        raise TimeoutError(f"another process held its lock for {_LOCK_SECONDS:g} s")
-                    self.job.sleep(0.002)
+            with self.lock_file(self.folder / "lock", _LOCK_SECONDS, _flock) as locked:
+                if not locked:
+                    raise TimeoutError(f"another process held its lock for {_LOCK_SECONDS:g} s")
                 yield
-            finally:
-                fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough after a fork.
-                os.close(fd)
 
 
+@dataclass
 class CacheEntry:
-    def __init__(self, store: CacheStore, folder: Path, fd: int, size: int) -> None:
-        self.store = store
-        self.folder = folder
-        self.fd = fd
-        self.size = size
-        self._reserved = 0
-        self._lock = threading.Lock()
+    store: CacheStore
+    folder: Path
+    fd: int
+    size: int
+    _reserved: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def reserve(self, nbytes: int) -> bool:
         """Claim space for `nbytes` more. False if they may not be written."""
@@ -214,10 +223,14 @@ def _write_claim(fd: int, nbytes: int) -> None:
     os.pwrite(fd, b"%020d" % nbytes, 0)
 
 
-def _try_lock(fd: int) -> bool:
+def _flock(fd: int, held: bool) -> None:
+    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+
+
+def _try_lock(fd: int, set_lock: SetLock) -> bool:
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        set_lock(fd, True)
+    except (BlockingIOError, PermissionError):
         return False
     return True
 
@@ -238,7 +251,7 @@ def _evict_down_to(claims: list[_Claim], nbytes: int) -> int:
 def _evict(folder: Path) -> bool:
     """Remove an entry unless it is in use."""
     with suppress(OSError), open(folder / "claim", "rb") as claim:
-        if not _try_lock(claim.fileno()):
+        if not _try_lock(claim.fileno(), _flock):
             return False
     shutil.rmtree(folder, ignore_errors=True)
     return not folder.exists()
