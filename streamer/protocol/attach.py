@@ -11,12 +11,14 @@ import select
 import socket
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 
 from streamer.errors import DaemonError, UnreachableError, error_for
 from streamer.runtime.job import Job
 from streamer.stats import known_fields
+
+from .http_client import interrupt, is_ready
 
 PROTOCOL = 1
 LENGTH_BYTES = 8
@@ -39,12 +41,11 @@ class Manifest:
     gpu_uuid: str | None = None
 
 
-class Lease:
+class Lease(socket.socket):
     """The open connection. The daemon counts the client as attached until this is dropped."""
 
-    def __init__(self) -> None:
-        self.socket = socket.socket(socket.AF_UNIX)
-        self.close = weakref.finalize(self, self.socket.close)
+    def __del__(self) -> None:
+        self.close()  # Dropping it is the normal way to detach, so give no `ResourceWarning`.
 
 
 class Grant:
@@ -63,7 +64,7 @@ class Grant:
 
     @contextmanager
     def ended_on_failure(self) -> Iterator[None]:
-        """Or whoever keeps the error would keep the lease, through its traceback."""
+        """Detach on an error, whose traceback would otherwise keep the lease alive."""
         try:
             yield
         except BaseException:
@@ -86,54 +87,43 @@ def error_frame(code: str, message: str) -> bytes:
 
 def request_grant(job: Job, path: str, **request: str | None) -> Grant:
     """Blocks while the model is still loading, for as long as the daemon shows signs of life."""
-    lease = Lease()
     fds: list[int] = []
     try:
-        with job.on_cancel(lambda: interrupt(lease.socket)):
-            _ask(lease.socket, path, **request)
-            while stays_quiet(lease.socket):
-                _probe(job, path)
-            manifest = _parse_manifest(_receive_frame(lease.socket, fds))
-            table = _receive_frame(lease.socket, fds)
-        if len(fds) != 1:
-            raise DaemonError("the model's descriptor did not arrive; raise `ulimit -n`")
-        return Grant(manifest, table, fds.pop(), lease)
+        with _asking(job, path, **request) as lease:
+            while stays_quiet(lease):
+                # No model has the empty name, so a daemon that lives refuses it at once.
+                with _asking(job, path, name="") as probe, probe:
+                    probe.recv(1)
+            manifest = _parse_manifest(_receive_frame(lease, fds))
+            table = _receive_frame(lease, fds)
+            if len(fds) != 1:
+                raise DaemonError("the model's descriptor did not arrive; raise `ulimit -n`")
+            return Grant(manifest, table, fds.pop(), lease)
     except OSError as error:
-        lease.close()
         raise UnreachableError(
             f"cannot attach through {path}: {error.strerror or error}; check that the daemon runs "
             "and that this process can reach its socket, or pass Client(socket=...)"
         ) from None
-    except BaseException:
-        lease.close()
-        raise
     finally:
         for fd in fds:
             os.close(fd)
 
 
 def stays_quiet(connection: socket.socket) -> bool:
-    poll = select.poll()
-    poll.register(connection, select.POLLIN)
-    return not poll.poll(1000 * QUIET_SECONDS)
+    return not is_ready(connection, select.POLLIN, QUIET_SECONDS)
 
 
-def interrupt(connection: socket.socket) -> None:
-    with suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-
-
-def _ask(connection: socket.socket, path: str, **request: str | None) -> None:
-    connection.settimeout(ANSWER_SECONDS)
-    connection.connect(path)
-    connection.sendall(frame(json.dumps({"protocol": PROTOCOL, **request}).encode()))
-
-
-def _probe(job: Job, path: str) -> None:
-    """No model has the empty name, so a daemon that lives refuses it at once."""
-    with socket.socket(socket.AF_UNIX) as connection, job.on_cancel(lambda: interrupt(connection)):
-        _ask(connection, path, name="")
-        connection.recv(1)
+@contextmanager
+def _asking(job: Job, path: str, **request: str | None) -> Iterator[Lease]:
+    """Connect and send a request. The connection stays open unless the body fails."""
+    with ExitStack() as on_failure:
+        connection = on_failure.enter_context(Lease(socket.AF_UNIX))
+        with job.on_cancel(lambda: interrupt(connection)):
+            connection.settimeout(ANSWER_SECONDS)
+            connection.connect(path)
+            connection.sendall(frame(json.dumps({"protocol": PROTOCOL, **request}).encode()))
+            yield connection
+        on_failure.pop_all()
 
 
 def _parse_manifest(body: bytes) -> Manifest:

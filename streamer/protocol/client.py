@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 
 T = TypeVar("T")
+_Path = str | os.PathLike[str]
 
 
 class LoadFields(TypedDict, total=False):
@@ -45,13 +46,10 @@ class LoadFields(TypedDict, total=False):
 
 
 class DaemonClient:
-    """`BlockingClient` says what each method does."""
+    """The async client. Its methods are documented on `BlockingClient`."""
 
     def __init__(
-        self,
-        url: str | None = None,
-        token: str | None = None,
-        socket: str | os.PathLike[str] | None = None,
+        self, url: str | None = None, token: str | None = None, socket: _Path | None = None
     ) -> None:
         self._api = DaemonApi(url, token)
         self._socket = None if socket is None else os.fspath(socket)
@@ -115,8 +113,8 @@ class DaemonClient:
                 if status.state == "ready":
                     return status
                 latest = self._status(await job.run(next, events))
-                told = tuple(dict.fromkeys(status.warnings + latest.warnings))
-                status = replace(latest, name=status.name, pinned=status.pinned, warnings=told)
+                messages = tuple(dict.fromkeys(status.warnings + latest.warnings))
+                status = replace(latest, name=status.name, pinned=status.pinned, warnings=messages)
 
     async def _grant(self, name: str, model_id: str | None) -> Grant:
         return await off_loop(lambda job: self._request_grant(job, name, model_id))
@@ -125,16 +123,15 @@ class DaemonClient:
         _require_text("name", name)
         if model_id is not None:
             _require_text("id", model_id)
-        # Every pod's daemon may advertise the same path, so the socket must be the right one's.
-        path, instance = (self._socket, None) if self._socket else self._advertised_socket(job)
+        # Several daemons may advertise the same path, so `instance` says which one is meant.
+        path, instance = self._socket, None
+        if not path:
+            health = self._api.call(job, "GET", "/healthz")
+            if not isinstance(health, dict) or not isinstance(health.get("socket"), str):
+                raise self._api.not_a_daemon()
+            path, instance = health["socket"], health.get("instance")
         token = self._api.token
         return request_grant(job, path, name=name, id=model_id, token=token, instance=instance)
-
-    def _advertised_socket(self, job: Job) -> tuple[str, str | None]:
-        health = self._api.call(job, "GET", "/healthz")
-        if not isinstance(health, dict) or not isinstance(health.get("socket"), str):
-            raise self._api.not_a_daemon()
-        return health["socket"], health.get("instance")
 
     def _status(self, body: Any) -> ModelStatus:
         try:
@@ -147,10 +144,7 @@ class BlockingClient:
     _async_class: type[DaemonClient] = DaemonClient
 
     def __init__(
-        self,
-        url: str | None = None,
-        token: str | None = None,
-        socket: str | os.PathLike[str] | None = None,
+        self, url: str | None = None, token: str | None = None, socket: _Path | None = None
     ) -> None:
         self._async = self._async_class(url, token, socket)
 

@@ -68,7 +68,8 @@ class DaemonApi:
     def _response(
         self, job: Job, method: str, path: str, body: object
     ) -> Iterator[http.client.HTTPResponse]:
-        # TLS's own messages defeat the check for silence, so a load is timed by the TLS proxy.
+        # TLS's handshake messages make `stays_quiet` return early, so leave a load over TLS to
+        # the timeout of the proxy that serves it.
         timeout = None if self._uses_tls and body else wire.ANSWER_SECONDS
         daemon = DirectConnection(job, self._url, connect_timeout=_CONNECT_SECONDS, timeout=timeout)
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
