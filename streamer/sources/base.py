@@ -90,7 +90,7 @@ class Source(ABC):
     def read_pages(self, pages: memoryview, offset: int, nbytes: int) -> bool:
         """Read a range in one call, or return False. Call `require_unchanged` before using it.
 
-        It lands at the start of `pages` or, if `cached` is False, at `offset % PAGE`.
+        The bytes go to the start of `pages` or, if `cached` is False, to `offset % PAGE`.
         """
         return False
 

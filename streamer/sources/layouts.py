@@ -207,7 +207,7 @@ def _renumbered(name: str, number: int) -> str:
 
 
 def shard_in_doubt(files: list[str]) -> str | None:
-    """The last shard that may be missing: from 0, most end at `N-1`, but gpt-oss at `N`."""
+    """Shard `N` of `N`, if absent from a set that counts from 0. gpt-oss has one; most do not."""
     shard = _SHARD.search(files[0])
     last = _renumbered(files[0], int(shard[2])) if shard and not int(shard[1]) else None
     return None if last in files else last

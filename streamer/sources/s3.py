@@ -35,7 +35,7 @@ _WORD = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _LONGEST_PAGE = 8 * MiB
 _WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
-# Other stores forget a session once it has expired.
+# Stores other than AWS report an expired session as an unknown one.
 _UNKNOWN = ("InvalidToken", "InvalidTokenId", "InvalidAccessKeyId")
 
 
@@ -121,7 +121,7 @@ class _S3Endpoint(Endpoint):
         cause = f"HTTP {reply.status} {code}"
         denied = DeniedError(f"access to {self.name} was denied ({cause}); renew the credentials")
         token = reply.sent.get("X-Amz-Security-Token")
-        # Whatever rotates expired credentials may be a moment late.
+        # Retry an expired token even with no new one yet, since its rotation may be late.
         if token and (self._bucket.renew(token) or code in _EXPIRED):
             return TransientError(cause, final_error=denied)
         return denied

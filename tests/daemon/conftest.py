@@ -16,7 +16,7 @@ MiB = 1 << 20
 # Holds a lease and a mapping as the SDK does, but starts without importing torch.
 _HOLDER = """
 import mmap, sys, streamer
-from streamer.bridge import run_blocking
+from streamer.runtime.bridge import run_blocking
 grant = run_blocking(streamer.AsyncClient(sys.argv[1])._grant(sys.argv[2], None))
 mapping = mmap.mmap(grant.fd, 0, mmap.MAP_PRIVATE)
 print("attached", flush=True)

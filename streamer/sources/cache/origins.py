@@ -63,11 +63,11 @@ class Origins:
         return _CachedLocation(self, lambda job: locate(job, source), key_of(_identity(source)))
 
     def remember(self) -> None:
-        # A file that cannot be cached would have to come from the origin, whatever its version.
+        # Save nothing if a file cannot be cached: an outage would mix it with stale files.
         whole = {"file": None} not in self._answers.values()
         if whole and not self._down and self._answers != self._saved:
             self._file.write(self._answers)
-        self._store.trim()  # Only now, when this load's own files are open and so cannot go.
+        self._store.trim()  # Not earlier: only open entries are safe from eviction.
 
     def open(self, at: "_CachedLocation") -> Source:
         source, answer, by_load = self.request(at, "open")
@@ -143,7 +143,7 @@ class Origins:
                 )
 
     def _invalidate_if_corrupt(self) -> None:
-        """Bytes that arrived wrong pass the cache's own checksums, and would fail every load."""
+        """Drop the file at fault. Bytes that arrived wrong pass the cache's own checksums."""
         if isinstance(failure := self.job.failure, IntegrityError):
             for name, entry in self._entries:
                 # An error from another rank has no source, so any file may be at fault.

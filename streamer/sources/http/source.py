@@ -72,7 +72,7 @@ class HttpSource(RemoteSource):
         self._target = ""
         """That URL without its signature, if a redirect led to it."""
         if not retry(self.job, self.name, self._probe):
-            self.job.sleep(1)  # After this second, a write changes the validators.
+            self.job.sleep(1)  # Wait out this second, so that a later write changes the validators.
             retry(self.job, self.name, self._probe)
         if self.sequential:
             logger.debug("%s: the server ignores Range, so it is read in one pass", self.name)
@@ -96,7 +96,7 @@ class HttpSource(RemoteSource):
             yield reply.receive, span.start, self.size if span.stop is None else span.stop
 
     def _request_same_file(self, headers: dict[str, str], detector: StallDetector) -> Reply:
-        """Keep to one file, though a link such as `/latest` may move to one with equal ETag."""
+        """Read the file that was probed, even if a link such as `/latest` has moved since."""
         reply = self.endpoint.request(headers, detector)
         if self._final_url is None or reply.redirected_to == self._target:
             return reply

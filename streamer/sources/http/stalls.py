@@ -104,7 +104,7 @@ class StallDetector:
         """Call after each wait, with the bytes that it brought."""
         elapsed = time.monotonic() - self._mark
         self._spent += elapsed
-        # Any longer, and the thread was waiting for a CPU and not for the server.
+        # Cap the wait: beyond about a tick, the thread was waiting for a CPU, not the server.
         waited = min(elapsed, 1.5 * TICK)
         if self._due is None:
             self._silent += waited
@@ -117,7 +117,7 @@ class StallDetector:
     def _timeout(self, *, flowing: bool) -> float:
         latency = None
         if self._stats:
-            # A queue at the server delays the first byte, but excuses no silence after it.
+            # Once bytes flow, ignore queueing at the server, which only delays the first byte.
             latency = _median(self._stats.round_trips if flowing else self._stats.latencies)
         if latency is not None:
             return max(_MIN_TIMEOUT, _TIMEOUT_IN_LATENCIES * latency) * self._backoff
@@ -140,7 +140,7 @@ class StallDetector:
             # If most requests stall, the server is overloaded: raise the timeout of them all.
             for samples in (self._stats.latencies, self._stats.round_trips):
                 samples.append(_DEFAULT_TIMEOUT / _TIMEOUT_IN_LATENCIES)
-        # A range that gets a quarter of its rest from each request ends without a longer timeout.
+        # Lengthen the timeout, unless a quarter of the body came: then retries will finish it.
         if not (self.ranged and self._due and self._received >= self._due / 4):
             self._backoff *= _BACKOFF
         raise StalledError(cause)

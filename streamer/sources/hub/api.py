@@ -104,7 +104,7 @@ class HubEndpoint(Endpoint):
 
 
 class ResolveEndpoint(HubEndpoint):
-    """The Hub's `/resolve/` URL. It sends no `Range`, which would limit the signed URL to it."""
+    """The Hub's `/resolve/` URL. A `Range` is never sent, or the Hub would sign only that."""
 
     method = "HEAD"
 

@@ -17,9 +17,9 @@ from streamer.errors import (
     SourceError,
     StreamerWarning,
 )
-from streamer.loading.options import parse_options
 from streamer.resolve.resolver import resolve
 from streamer.runtime.job import open_job
+from streamer.spec import LoadSpec
 from streamer_app.loading.allow import AllowGuard
 from tests.rigs.origin import start_origin
 from tests.rigs.processes import start_daemon
@@ -170,7 +170,7 @@ def test_the_guard_covers_what_is_cached(load, url, origin, cache, down, allowed
     async def open_index():
         guard = AllowGuard([f"{origin.url}/{allowed}"])
         async with open_job(streamer.Config(cache_dir=cache), guard) as job:
-            await resolve(job, [index], parse_options({}))
+            await resolve(job, [index], LoadSpec())
 
     with pytest.raises(NotAllowedError):
         asyncio.run(open_index())
