@@ -17,12 +17,13 @@ import torch
 
 with atheris.instrument_imports(include=["streamer.formats"]):
     from streamer.formats import index_file
+    from streamer.formats.parsing import Context
     from streamer.formats.pytorch.tree import flatten
     from streamer.formats.pytorch.unpickler import PickleError, unpickle
     from streamer.formats.pytorch.vocabulary import TorchVocabulary
-    from streamer.formats.reading import Reading
 
 from streamer.config import Config
+from streamer.devices.tensors import to_torch
 from streamer.errors import FormatError, IntegrityError
 from streamer.runtime.job import Job
 from streamer.sources.local import FileSource
@@ -48,6 +49,7 @@ def as_source(data):
 
 def make_view(dtype, shape, nbytes, view):
     """torch raises if the parser let through a shape or a view that its storage cannot hold."""
+    dtype = to_torch(dtype)
     if not nbytes:
         assert torch.empty(shape, dtype=dtype, device="meta").numel() == 0
     elif nbytes <= MOST_READ:
@@ -60,8 +62,8 @@ def fuzz_file(data):
     for verify in (False, True):
         job = Job(Config())
         try:
-            index = index_file(source, Reading(job, verify, KEY))
-            for _, dtype, shape, plain, offset, nbytes, view in index.entries:
+            index = index_file(source, Context(job, lambda _: [], verify, KEY))
+            for _, dtype, shape, plain, offset, nbytes, view, _ in index.entries:
                 assert 0 <= offset <= offset + nbytes <= plain.size
                 make_view(dtype, shape, nbytes, view)
                 plain.read(offset, min(nbytes, MOST_READ))
@@ -78,7 +80,7 @@ def fuzz_pickle(data):
     vocabulary = TorchVocabulary(job, source)
     with suppress(PickleError, FormatError):
         root, _ = unpickle(data, 0, vocabulary)
-        for tensor in flatten(job, source, root, vocabulary, len(data)).values():
+        for tensor in flatten(root, vocabulary, len(data)).values():
             assert tensor.nbytes <= tensor.storage.nbytes
             make_view(tensor.dtype, tensor.shape, tensor.nbytes, tensor.view)
 

@@ -1,24 +1,20 @@
 """Pure: a resident model as a file that is never built, only described part by part."""
 
-import json
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from streamer.dtypes import DType
 from streamer.errors import FormatError, quote
-from streamer.formats.safetensors.reader import TORCH_NAMES
+from streamer.formats.safetensors import header
 from streamer.regions import Placed, StridedRegion, is_row_major, to_row_major
 from streamer.resident.table import decode_table
 from streamer.runtime.collector import collector_paused
 from streamer.units import align
 
-_CODES = {name: code for code, name in TORCH_NAMES.items()}
-
 
 class Run(NamedTuple):
-    """Bytes of the segment, as they lie."""
+    """Bytes of the segment that are sent as they are."""
 
     start: int
     nbytes: int
@@ -43,23 +39,23 @@ class File:
 
 def as_safetensors(table: bytes) -> File:
     """The format has no ties and no strides, so each name gets its own values, in order."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     parts: list[Run | StridedRegion] = []
-    end = 0
     with collector_paused():
-        # Widest first, which aligns every tensor to its dtype in a format that allows no gaps.
-        for row in sorted(decode_table(table), key=lambda row: -row[1].itemsize):
-            part = _part_for(row)
-            header[row[0]] = _describe(*row[:3]) | {"data_offsets": (end, end + part.nbytes)}
-            end += part.nbytes
+        rows = sorted(decode_table(table), key=lambda row: -row[1].itemsize)  # The header's order.
+        for name, dtype, shape, *_ in rows:
+            if header.refusal(name, dtype, shape):
+                raise FormatError(
+                    f"safetensors cannot hold {quote(name)}, a {dtype.name} {list(shape)}; "
+                    "load the model with that tensor excluded"
+                )
+        text, _ = header.encode([row[:3] for row in rows], {}, ensure_ascii=True)
+        for part in map(_part_for, rows):
             last = parts[-1] if parts else None
             if isinstance(last, Run) and isinstance(part, Run) and sum(last) == part.start:
                 parts[-1] = Run(last.start, last.nbytes + part.nbytes)
             elif part.nbytes:
                 parts.append(part)
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text = text.ljust(align(len(text), 8))
-    return File([memoryview(len(text).to_bytes(8, "little") + text), *parts])
+    return File([header.framed(text, align(len(text), 8)), *parts])
 
 
 def _part_for(row: Placed) -> Run | StridedRegion:
@@ -68,15 +64,3 @@ def _part_for(row: Placed) -> Run | StridedRegion:
         return Run(start, nbytes)
     region = to_row_major(start, shape, view, dtype.itemsize)
     return Run(region.offset, region.nbytes) if is_row_major(shape, view.stride) else region
-
-
-def _describe(name: str, dtype: DType, shape: tuple[int, ...]) -> dict[str, object]:
-    code = _CODES.get(dtype.name)
-    if code is None or name == "__metadata__" or (code == "F4" and not shape):
-        raise FormatError(
-            f"safetensors cannot hold {quote(name)}, a {dtype.name} {list(shape)}; "
-            "load the model with that tensor excluded"
-        )
-    if code == "F4":  # torch packs two values into each element.
-        shape = (*shape[:-1], shape[-1] * 2)
-    return {"dtype": code, "shape": shape}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 
@@ -11,8 +12,19 @@ from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import open_job
 from streamer.spec import parse_spec
 from streamer.urls import SourceArgument, parse_source
-from streamer.writers.converting import Converted, rewrite
-from streamer.writers.request import parse_request
+from streamer.writers.converting import rewrite
+from streamer.writers.options import parse_options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Converted:
+    """What `convert` wrote. `verified` says whether checksums covered all of its source."""
+
+    format: str
+    files: list[str]
+    tensors: int
+    bytes: int
+    verified: bool
 
 
 def convert(
@@ -38,16 +50,22 @@ def convert(
     Example:
         >>> streamer.convert("model.pt", "s3://models/llama/", dtype="bf16", shard_bytes="5G").files
     """
-    request = parse_request(
-        destination, format=format, key=new_key, shard_bytes=shard_bytes, config=config
-    )
+    options = parse_options(destination, format, None, new_key, shard_bytes, config)
     sources = parse_source(source)
     spec = parse_spec(
         dtype=dtype, variant=variant, include=include, exclude=exclude, verify=verify, key=key
     )
 
     async def run() -> Converted:
-        async with open_job(request.config) as job:
-            return await rewrite(job, await resolve(job, sources, spec), spec, request)
+        async with open_job(options.config) as job:
+            index = await resolve(job, sources, spec)
+            files, storages = await rewrite(job, index, spec, options)
+        return Converted(
+            format=options.format,
+            files=files,
+            tensors=sum(len(storage.tensors) for storage in storages),
+            bytes=sum(storage.nbytes for storage in storages),
+            verified=index.verified,
+        )
 
     return run_blocking(run())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from streamer.config import Config, parse_config
 from streamer.planning.plan import Plan
-from streamer.resolve.rereading import SECOND_READING
+from streamer.resolve.rereading import REREAD
 from streamer.resolve.resolver import index_sources
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import open_job
@@ -19,7 +19,7 @@ from streamer.urls import SourceArgument, parse_source
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """What passed. Damage is an error instead."""
+    """The checksums that passed. One that fails raises `IntegrityError` instead."""
 
     format: str
     files: tuple[str, ...]
@@ -66,6 +66,6 @@ async def _verify(
         format=index.format,
         files=tuple(file.name for file in index.files),
         tensors=len(index.entries),
-        checksums=dict(Counter(c.algorithm for c in checks if c.algorithm != SECOND_READING)),
+        checksums=dict(Counter(c.algorithm for c in checks if c.algorithm != REREAD)),
         unchecked=unchecked,
     )

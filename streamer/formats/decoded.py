@@ -1,86 +1,90 @@
-"""A source of plain bytes over a file that holds them inflated, decrypted or otherwise altered."""
+"""Plain bytes from a file that holds them deflated, encrypted, big-endian or yet to be negated."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
+from streamer.dtypes import DType
 from streamer.runtime.job import Job
 from streamer.sources.base import Reader, Source
-from streamer.units import MiB
+from streamer.units import KiB, MiB
 
-from .reading import skip
+from .index import Index
+from .parsing import skip, take
 
-Plain = bytes | bytearray
+_FIXUP_BYTES = 256 * KiB
 
 
-class Segment(NamedTuple):
-    """`size` plain bytes at `start`, which only decode together, from `stored` at `offset`."""
+class Frame(NamedTuple):
+    """`stored` bytes at `offset` that decode only together, to `size` plain bytes at `start`."""
 
     start: int
     size: int
     offset: int
     stored: int
-    decode: Callable[[Reader], Iterable[Plain]]
+    decode: Callable[[Reader], Iterable[bytes | bytearray]]
     """Consumes exactly `stored` bytes and gives exactly `size`, or raises."""
 
 
+@dataclass(eq=False, repr=False)
 class DecodedSource(Source):
-    """Its segments are in order in both spaces, and none is empty. The rest reads as zeros."""
+    """Its frames are in order in both files, and none is empty. The rest reads as zeros."""
 
-    def __init__(
-        self,
-        job: Job,
-        base: Source,
-        segments: Sequence[Segment],
-        size: int,
-        *,
-        sequential: bool = False,
-    ) -> None:
-        self.name = base.name
-        self.size = size
-        self.version = base.version
-        self.remote = base.remote
-        self.sequential = sequential or base.sequential
-        self._job = job
-        self._base = base
-        self._segments = segments
+    _job: Job
+    _base: Source
+    _frames: Sequence[Frame]
+    size: int
+    sequential: bool = False
+
+    def __post_init__(self) -> None:
+        self.name, self.version, self.remote = (
+            self._base.name,
+            self._base.version,
+            self._base.remote,
+        )
+        self.sequential |= self._base.sequential
 
     def reader(self, offset: int, nbytes: int) -> Reader:
-        return _PieceReader(self._pieces(offset, offset + nbytes))
+        return _DecodedReader(self._decoded(offset, offset + nbytes))
 
-    def _pieces(self, position: int, stop: int) -> Generator[memoryview, None, None]:
-        first = bisect_right(self._segments, position, key=lambda s: s.start + s.size)
-        last = bisect_left(self._segments, stop, key=lambda s: s.start)
-        if segments := self._segments[first:last]:
-            offset, end = segments[0].offset, segments[-1].offset + segments[-1].stored
+    def _decoded(self, position: int, stop: int) -> Generator[memoryview, None, None]:
+        first = bisect_right(self._frames, position, key=lambda it: it.start + it.size)
+        last = bisect_left(self._frames, stop, key=lambda it: it.start)
+        if frames := self._frames[first:last]:
+            offset, end = frames[0].offset, frames[-1].offset + frames[-1].stored
             with self._base.reader(offset, end - offset) as reader:
-                for segment in segments:
-                    yield from _zeros(segment.start - position)
-                    skip(self._job, reader, segment.offset - offset)
-                    start = segment.start
-                    for plain in segment.decode(reader):
+                for frame in frames:
+                    yield from _zeros(frame.start - position)
+                    skip(self._job, reader, frame.offset - offset)
+                    start = frame.start
+                    for plain in frame.decode(reader):
                         self._job.raise_if_cancelled()
                         yield memoryview(plain)[max(0, position - start) :]
                         start += len(plain)
-                    position, offset = start, segment.offset + segment.stored
+                    position, offset = start, frame.offset + frame.stored
         yield from _zeros(stop - position)
 
 
-class _PieceReader(Reader):
-    def __init__(self, pieces: Generator[memoryview, None, None]) -> None:
-        self._pieces = pieces
-        self._rest = memoryview(b"")
+@dataclass
+class _DecodedReader(Reader):
+    _decoded: Generator[memoryview, None, None]
+    _rest: bytes | memoryview = b""
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
         for buffer in buffers:
             while buffer:
-                self._rest = self._rest or next(self._pieces)
+                self._rest = self._rest or next(self._decoded)
                 count = min(len(buffer), len(self._rest))
                 buffer[:count] = self._rest[:count]
                 buffer, self._rest = buffer[count:], self._rest[count:]
 
     def close(self) -> None:
-        self._pieces.close()
+        self._decoded.close()
 
 
 def _zeros(nbytes: int) -> Iterator[memoryview]:
@@ -88,3 +92,49 @@ def _zeros(nbytes: int) -> Iterator[memoryview]:
         zeros = memoryview(bytes(min(nbytes, MiB)))
         for done in range(0, nbytes, MiB):
             yield zeros[: nbytes - done]
+
+
+class Fixup(NamedTuple):
+    """What turns stored elements into their values."""
+
+    swap: bool = False
+    conjugate: bool = False
+    negate: bool = False
+
+
+def with_fixups(job: Job, index: Index, fixups: Mapping[str, Fixup]) -> Index:
+    """Fix the named tensors as they are read. Their storages must be the same, or not overlap."""
+    if not fixups:
+        return index
+    entries = list(index.entries)
+    groups: defaultdict[tuple[Source, DType, Fixup], list[int]] = defaultdict(list)
+    for number, entry in enumerate(entries):
+        if entry.name in fixups and entry.nbytes:
+            groups[entry.source, entry.dtype, fixups[entry.name]].append(number)
+    for (source, dtype, fixup), numbers in groups.items():
+        frames = []
+        for offset, nbytes in sorted({(entries[n].offset, entries[n].nbytes) for n in numbers}):
+            for start in range(offset, offset + nbytes, _FIXUP_BYTES):
+                size = min(_FIXUP_BYTES, offset + nbytes - start)
+                decode = partial(_fixed, dtype, fixup, size)
+                frames.append(Frame(start, size, start, size, decode))
+        fixed = DecodedSource(job, source, frames, source.size)
+        for number in numbers:
+            entries[number] = entries[number]._replace(source=fixed)
+    # The plan sees no tensor in the stored bytes any more, so force the checksums that cover them.
+    stored = {(e.source, e.offset) for e in index.entries if e.name in fixups}
+    checks = [c._replace(always=(c.source, c.start) in stored) for c in index.checks]
+    return replace(index, entries=entries, checks=checks)
+
+
+def _fixed(dtype: DType, fixup: Fixup, nbytes: int, reader: Reader) -> list[bytearray]:
+    data = take(reader, nbytes)
+    width = dtype.itemsize // 2 if dtype.is_complex else dtype.itemsize
+    if fixup.swap:
+        np.frombuffer(data, f"u{width}").byteswap(inplace=True)
+    signs = np.frombuffer(data, np.uint8)[width - 1 :: width]
+    if fixup.negate:
+        signs ^= 0x80
+    if fixup.conjugate:
+        signs[1::2] ^= 0x80
+    return [data]

@@ -1,4 +1,4 @@
-"""What a checkpoint holds and where. Formats validate these records; later stages trust them."""
+"""What a checkpoint holds and where. Formats validate these; later stages trust them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -65,7 +65,7 @@ class Index:
     checks: Sequence[Checksum] = ()
     """Filled only when the load verifies."""
     unchecked: Sequence[TensorEntry] = ()
-    """The entries that no checksum covers. Filled only when the load verifies."""
+    """The entries that no checksum covers. A format that gives no `checks` may leave it empty."""
     encrypted: bool = False
 
     @property

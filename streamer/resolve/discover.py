@@ -1,24 +1,24 @@
 """Finding out whether a location is a file or a folder, and which of a folder's files to read."""
 
 import fnmatch
+import logging
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError, quote, quote_all
-from streamer.formats import is_web_page
 from streamer.runtime.job import Job
 from streamer.sources import layouts, locate
-from streamer.sources.base import Location, Source
+from streamer.sources.base import Location, Source, is_web_page
 from streamer.units import MiB
 from streamer.urls import redact
 
-_FILE_SUFFIXES = (*layouts.WEIGHT_SUFFIXES, ".json")
 _CONFIG = "config.json"
 _LONGEST_CONFIG = 64 * MiB
 
 Warn = Callable[[str], object]
+log = logging.getLogger(__name__)
 
 
 class File(NamedTuple):
@@ -32,7 +32,9 @@ def discover(location: Location, variant: str | None, warn: Warn) -> list[File]:
     if variant and not re.fullmatch(r"[\w.+-]+", variant):
         raise OptionError(f"variant must be a name such as 'fp16', not {quote(variant)}")
     if location.name.endswith("/"):
-        return _in_folder(location, variant, warn) or _nothing_in(location)
+        if files := _in_folder(location, variant, warn):
+            return files
+        raise NotFoundError(f"{location.name} does not exist or holds no weights; check the path")
     try:
         source = location.open()
     except (NotFoundError, DeniedError):
@@ -44,7 +46,12 @@ def discover(location: Location, variant: str | None, warn: Warn) -> list[File]:
     doubtful = source.remote and (not source.size or is_web_page(source.head))
     if doubtful and (files := _in_folder(location, variant, warn)):
         return files
-    return [File(location, source)]
+    return _chosen("it is a file", File(location, source))
+
+
+def _chosen(reason: str, *files: File) -> list[File]:
+    log.debug("chose %s, since %s", quote_all([file.location.name for file in files]), reason)
+    return list(files)
 
 
 def matching_files(job: Job, sources: Sequence[str], patterns: Sequence[str]) -> list[str]:
@@ -84,80 +91,80 @@ def _in_folder(folder: Location, variant: str | None, warn: Warn) -> list[File]:
         names = folder.children()
     except NotFoundError:
         return []
-    if names == [] or (names is None and folder.name.endswith(_FILE_SUFFIXES)):
+    if names == [] or (names is None and folder.name.endswith((*layouts.WEIGHT_SUFFIXES, ".json"))):
         return []
-    if not variant and (names is None or _CONFIG in names) and (files := _as_declared(folder)):
-        return files
+    if not variant and (names is None or _CONFIG in names) and (path := _declared_weights(folder)):
+        return _chosen(f"{_CONFIG} names it", File(folder.child(path)))
     if names is None:
         return _by_usual_names(folder, variant, warn)
     chosen = layouts.choose_files(folder.name, names, variant)
-    if len(chosen) == 1 and (index := layouts.index_beside(chosen[0], names, variant)):
-        return [_index_over(folder, chosen[0], index, names, warn) or File(folder.child(chosen[0]))]
+    if len(chosen) == 1 and (index := _index_over(folder, chosen[0], names, variant, warn)):
+        return index
     if absent := layouts.shard_in_doubt(chosen):
         warn(
             f"{folder.name} numbers its shards from 0 and has no index, so it may lack "
             f"{quote(absent)}; fetch its index, or give a list of all its files"
         )
-    return [File(folder.child(name)) for name in chosen]
+    files = [File(folder.child(name)) for name in chosen]
+    return _chosen(f"of the {len(names)} names in the folder, the naming rules prefer that", *files)
 
 
 def _index_over(
-    folder: Location, file: str, index: str, names: list[str], warn: Warn
-) -> File | None:
-    """The index, if the file of the same name is only a part of its model.
+    folder: Location, file: str, names: list[str], variant: str | None, warn: Warn
+) -> list[File]:
+    """The index of the same name as `file`, if the file is only a part of its model.
 
-    transformers reads the file, but its saves can leave either of the two out of date.
+    transformers reads the file, but its saves can leave either of the two out of date. `names` is
+    empty for a folder that cannot be listed.
     """
+    if not (index := layouts.index_beside(file, names or layouts.usual_names(variant), variant)):
+        return []
     try:
         source = folder.child(index).open()
         if is_web_page(source.head) and index not in names:
-            return None
+            return []
         shards = set(read_shard_index(source).values())
     except (NotFoundError, DeniedError):
-        return None
+        return []
     except FormatError as error:
         warn(f"{quote(file)} is read alone, though it may be only a part of the model: {error}")
-        return None
+        return []
     if shards > {file}:
-        return File(folder.child(index), source)
+        return _chosen(
+            f"{quote(file)} is only one of its shards", File(folder.child(index), source)
+        )
     if file not in shards and not shards.isdisjoint(names):
         warn(
             f"{folder.name} holds both {quote(file)}, which is read, and the shards of "
             f"{quote(index)}; remove the older of the two, or name the one to load"
         )
-    return None
+    return []
 
 
-def _as_declared(folder: Location) -> list[File]:
+def _declared_weights(folder: Location) -> str | None:
     try:
         config = folder.child(_CONFIG).open()
     except (NotFoundError, DeniedError):
-        return []
-    text = config.read(0, min(config.size, _LONGEST_CONFIG))
-    path = layouts.declared_weights(config.name, text)
-    return [File(folder.child(path))] if path else []
+        return None
+    return layouts.declared_weights(config.name, config.read(0, min(config.size, _LONGEST_CONFIG)))
 
 
 def _by_usual_names(folder: Location, variant: str | None, warn: Warn) -> list[File]:
     denials = []
-    names = layouts.usual_names(variant)
-    for name in names:
+    for name in layouts.usual_names(variant):
         location = folder.child(name)
         try:
             source = location.open()
         except NotFoundError:
             continue
-        except DeniedError as error:  # Without the right to list, S3 says so of a missing key too.
+        except DeniedError as error:  # S3 also denies a missing key to those who may not list.
             denials.append(error)
             continue
         if not is_web_page(source.head):
-            index = layouts.index_beside(name, names, variant)
-            whole = _index_over(folder, name, index, [], warn) if index else None
-            return [whole or File(location, source)]
+            index = _index_over(folder, name, [], variant, warn)
+            return index or _chosen(
+                "it is the first usual name that exists", File(location, source)
+            )
     if denials:
         raise denials[0]
     return []
-
-
-def _nothing_in(folder: Location) -> list[File]:
-    raise NotFoundError(f"{folder.name} does not exist or holds no weights; check the path")

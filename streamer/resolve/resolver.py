@@ -3,13 +3,14 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from streamer.errors import FormatError, IntegrityError, NotFoundError, quote_all
-from streamer.formats import index_file
+from streamer.errors import FormatError, IntegrityError, NotFoundError, quote, quote_all
+from streamer.formats import FORMATS, index_file
 from streamer.formats.index import Checksum, Index, TensorEntry
-from streamer.formats.reading import Reading
+from streamer.formats.parsing import Context, map_io
 from streamer.runtime.job import Job
 from streamer.sources import layouts
 from streamer.sources.base import PROBE_BYTES, Location, Source
@@ -18,9 +19,10 @@ from streamer.spec import LoadSpec
 from streamer.urls import redact
 
 from .discover import discover, read_shard_index
-from .rereading import header_checks
+from .rereading import REREAD, reread_check
 
 _CONCURRENCY = 32
+_Opened = tuple[Location, Source]
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 async def resolve(
     job: Job, sources: Sequence[str], spec: LoadSpec, *, headers_only: bool = False
 ) -> Index:
-    """Open every file and read every header, and warn of any protection asked for in vain.
+    """Open every file and read every header, and warn if `verify` or `key` has no effect.
 
     `headers_only` promises that no tensor will be read, so an encrypted file needs no key.
     """
@@ -50,21 +52,30 @@ async def resolve(
 async def index_sources(
     job: Job, sources: Sequence[str], spec: LoadSpec, *, headers_only: bool = False
 ) -> Index:
-    reading = Reading(job, spec.verify, spec.key, headers_only)
-    locator = Locator(job, sources, spec.variant)
-    await _require_room_for_heads(job, redact(sources[0]), len(sources))
+    locator, index_one = (
+        Locator(job, sources, spec.variant),
+        partial(_index_one, job, spec, headers_only),
+    )
+    if len(sources) > 1:
+        await job.run(job.guard.check_memory, redact(sources[0]), len(sources) * PROBE_BYTES)
     found = await job.map(
-        lambda source: discover(locator.locate(source), spec.variant, job.warn),
-        sources,
-        _CONCURRENCY,
+        lambda it: discover(locator.locate(it), spec.variant, job.warn), sources, _CONCURRENCY
     )
     files = [file for group in found for file in group]
-    await _require_room_for_heads(job, files[0].location.name, len(files) - len(sources))
-    opened = await job.map(lambda file: file.source or file.location.open(), files, _CONCURRENCY)
-    parts = await _index_all(reading, [s for s in opened if not _is_shard_index(s)])
-    for file, source in zip(files, opened, strict=True):
+    if (more := len(files) - len(sources)) > 1:
+        await job.run(job.guard.check_memory, files[0].location.name, more * PROBE_BYTES)
+    opened = await job.map(
+        lambda it: (it.location, it.source or it.location.open()), files, _CONCURRENCY
+    )
+    parts = await job.map(
+        index_one, [it for it in opened if not _is_shard_index(it[1])], _CONCURRENCY
+    )
+    for location, source in opened:
         if _is_shard_index(source):
-            parts.append(await _index_sharded(reading, source, file.location.parent()))
+            weight_map, shards = await job.run(_open_shards, job, location, source)
+            indexes = await job.map(index_one, shards.values(), _CONCURRENCY)
+            by_shard = dict(zip(shards, indexes, strict=True))
+            parts.append(await job.run(_follow, job, source, weight_map, by_shard))
     await locator.remember()
     index = parts[0] if len(parts) == 1 else await job.run(_merge, parts)
     for it in index.files:
@@ -73,88 +84,104 @@ async def index_sources(
     return index
 
 
-async def _require_room_for_heads(job: Job, name: str, files: int) -> None:
-    if files > 1:
-        await job.run(job.guard.check_memory, name, files * PROBE_BYTES)
-
-
 def _is_shard_index(source: Source) -> bool:
     # A safetensors file starts with `{` too when its header's length is 123 modulo 256.
-    return source.head[5:8] != b"\0\0\0" and layouts.is_shard_index(source.head)
+    is_json = source.head[5:8] != b"\0\0\0" and layouts.is_shard_index(source.head)
+    return is_json and not any(format.matches(source.head) for format in FORMATS[1:])
 
 
-async def _index_all(reading: Reading, sources: Sequence[Source]) -> list[Index]:
-    return await reading.job.map(partial(_index_one, reading), sources, _CONCURRENCY)
+def _open_shards(
+    job: Job, at: Location, index: Source
+) -> tuple[dict[str, str], dict[str, _Opened]]:
+    job.guard.check_memory(index.name, 6 * min(index.size, layouts.MAX_INDEX_BYTES))
+    weight_map = read_shard_index(index)
+    return weight_map, _open_siblings(job, at, sorted(set(weight_map.values())))
 
 
-def _index_one(reading: Reading, source: Source) -> Index:
-    if not reading.verify or source.sha256 is None:
-        return _indexed(reading, source)
-    with header_checks(source) as headers:
-        index = _indexed(reading, source)
-    # Loading again would only read the same damaged copy.
-    subject = "the whole file" if source.remote else "the whole file, as cached on this machine,"
-    whole = Checksum(
-        source, 0, source.size, "SHA-256", hashlib.sha256, source.sha256, subject, True
-    )
-    return replace(index, checks=[*index.checks, whole, *headers], unchecked=())
+def _open_siblings(job: Job, at: Location, paths: Sequence[str]) -> dict[str, _Opened]:
+    def open_if_present(path: str) -> _Opened | None:
+        job.raise_if_cancelled()
+        if not layouts.stays_inside(path):
+            raise FormatError(f"{at.name} names {quote(path)}; that must lie within its folder")
+        with suppress(NotFoundError):
+            return (location := folder.child(path)), location.open()
+        return None
+
+    folder = at.parent()
+    if len(paths) > 1:
+        job.guard.check_memory(at.name, len(paths) * PROBE_BYTES)
+    opened = {
+        path: it for path, it in zip(paths, map_io(job, open_if_present, paths), strict=True) if it
+    }
+    if missing := [path for path in paths if path not in opened]:
+        raise NotFoundError(
+            f"{at.name} names shards that do not exist: {quote_all(missing)}; fetch them"
+        )
+    return opened
 
 
-def _indexed(reading: Reading, source: Source) -> Index:
-    index = index_file(source, reading)
+def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: _Opened) -> Index:
+    """Index a file and the siblings that its format opens, with their store's digests."""
+    location, source = file
+    siblings: dict[str, Source] = {}
+    checks: list[Checksum] = []
+
+    def open_siblings(paths: Sequence[str]) -> list[Source]:
+        new = [path for path in dict.fromkeys(paths) if path not in siblings]
+        for path, (_, sibling) in _open_siblings(job, location, new).items():
+            siblings[path] = sibling
+            add_checks(sibling)
+        return [siblings[path] for path in paths]
+
+    def add_checks(file: Source) -> None:
+        if spec.verify and file.sha256 is not None:
+            # Say that it is cached, since loading again would only read the same damaged copy.
+            what = "the whole file" if file.remote else "the whole file, as cached on this machine,"
+            checks.append(
+                Checksum(file, 0, file.size, "SHA-256", hashlib.sha256, file.sha256, what, True)
+            )
+            checks.append(_header_check(file, 0, file.head))
+            file.on_read = lambda offset, data: checks.append(_header_check(file, offset, data))
+
+    add_checks(source)
+    index = index_file(source, Context(job, open_siblings, spec.verify, spec.key, headers_only))
+    files = [source, *siblings.values()]
+    for each in files:
+        each.on_read = None
     for check in index.checks:
-        # No read will come by a tensor without bytes, yet its checksum may cover its header.
+        # No read passes over a tensor without bytes, yet its checksum may cover its header.
         if check.start == check.stop and check.hasher().digest() != check.expected:
             raise IntegrityError(
                 f"{source.name}: {check.subject} fails its {check.algorithm} check; "
                 "fetch the file again",
                 source=source.name,
             )
-    return index
+    unchecked = index.unchecked if index.checks else index.entries
+    if not spec.verify or all(each.sha256 is not None for each in files):
+        unchecked = ()
+    # Headers are read on several threads, and ranks must agree on the order of the checks.
+    checks.sort(key=lambda it: (it.source.name, it.algorithm == REREAD, it.start, it.stop))
+    return replace(index, files=files, checks=[*index.checks, *checks], unchecked=unchecked)
 
 
-async def _index_sharded(reading: Reading, source: Source, folder: Location) -> Index:
-    job = reading.job
-    await job.run(
-        job.guard.check_memory, source.name, 6 * min(source.size, layouts.MAX_INDEX_BYTES)
-    )
-    weight_map = await job.run(read_shard_index, source)
-    shards = sorted(set(weight_map.values()))
-    await _require_room_for_heads(job, source.name, len(shards))
-    opened = await job.map(
-        lambda shard: _open_if_present(folder.child(shard)), shards, _CONCURRENCY
-    )
-    if missing := [shard for shard, file in zip(shards, opened, strict=True) if file is None]:
-        raise NotFoundError(
-            f"{source.name} names shards that do not exist: {quote_all(missing)}; fetch them"
-        )
-    parts = await _index_all(reading, [file for file in opened if file])
-    return await job.run(_follow, job, source, weight_map, dict(zip(shards, parts, strict=True)))
-
-
-def _open_if_present(location: Location) -> Source | None:
-    try:
-        return location.open()
-    except NotFoundError:
-        return None
+def _header_check(source: Source, offset: int, data: bytes) -> Checksum:
+    check = reread_check(source, offset, offset + len(data), "its header")
+    hasher = check.hasher()
+    hasher.update(memoryview(data))
+    hasher.digest()
+    return check
 
 
 def _follow(
     job: Job, source: Source, weight_map: dict[str, str], shards: dict[str, Index]
 ) -> Index:
     """Take each tensor from the shard that the index names, and from no other."""
-
-    def listed(entries: Sequence[TensorEntry], shard: str) -> list[TensorEntry]:
-        return [entry for entry in entries if weight_map.get(entry.name) == shard]
-
-    index = _merge(
-        [
-            replace(
-                part, entries=listed(part.entries, shard), unchecked=listed(part.unchecked, shard)
-            )
-            for shard, part in shards.items()
-        ]
-    )
+    parts = []
+    for shard, part in shards.items():
+        entries = [entry for entry in part.entries if weight_map.get(entry.name) == shard]
+        unchecked = [entry for entry in part.unchecked if weight_map.get(entry.name) == shard]
+        parts.append(replace(part, entries=entries, unchecked=unchecked))
+    index = _merge(parts)
     if len(index.entries) < len(weight_map):
         found = {entry.name for entry in index.entries}
         missing = [f"{name} in {shard}" for name, shard in weight_map.items() if name not in found]

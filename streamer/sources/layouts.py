@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from functools import cache
 from typing import NamedTuple
 
 from streamer.errors import FormatError, NotFoundError, quote, quote_all
@@ -11,13 +12,13 @@ from streamer.units import MiB
 
 MAX_INDEX_BYTES = 256 * MiB
 
-WEIGHT_SUFFIXES = (".safetensors", ".tensors", ".bin", ".pt", ".pth", ".ckpt")
+WEIGHT_SUFFIXES = [".safetensors", ".tensors", ".bin", ".pt", ".pth", ".ckpt"]
 """Where a folder has the same weights in several formats, the first of these is read."""
 
 _MOST_CHOICES = 20
 _PICKLED = WEIGHT_SUFFIXES[2:]
 # What each library calls a model's weights. Mistral's come last: they repeat transformers' ones.
-_USUAL = (
+_USUAL = [
     ("model", ".safetensors"),
     ("model", ".tensors"),
     ("pytorch_model", ".bin"),
@@ -26,11 +27,8 @@ _USUAL = (
     ("adapter_model", ".safetensors"),
     ("adapter_model", ".bin"),
     ("consolidated", ".safetensors"),
-)
-_NAME = re.compile(
-    rf"(?P<base>[^.].*?)(?P<suffix>{'|'.join(map(re.escape, WEIGHT_SUFFIXES))})"
-    r"(?P<index>(?:\.(?P<before>[^.]+))?\.index(?:\.(?P<after>.+))?\.json)?"
-)
+]
+_INDEX = r"(?P<index>(?:\.(?P<before>[^.]+))?\.index(?:\.(?P<after>.+))?\.json)?"
 _SHARD = re.compile(r"-([0-9]{1,6})-of-([0-9]{1,6})(?=\.|$)")
 # What trainers and exporters leave beside weights, under the same suffixes.
 _NOT_WEIGHTS = re.compile(
@@ -74,6 +72,19 @@ class _Group(NamedTuple):
     def rank(self) -> tuple[bool, int, bool]:
         """transformers' order, in which a single file comes before an index."""
         return self.shards is not None, _preference(self.suffix), self.is_index
+
+
+def add_suffixes(suffixes: Iterable[str]) -> None:
+    """Count a format's files as weights. `streamer.formats.register` calls it."""
+    for suffix in suffixes:
+        if suffix not in WEIGHT_SUFFIXES:
+            WEIGHT_SUFFIXES.append(suffix)
+            _USUAL.append(("model", suffix))
+
+
+@cache
+def _name_pattern(*suffixes: str) -> re.Pattern[str]:
+    return re.compile(rf"(?P<base>[^.].*?)(?P<suffix>{'|'.join(map(re.escape, suffixes))}){_INDEX}")
 
 
 def usual_names(variant: str | None) -> list[str]:
@@ -128,7 +139,7 @@ def _grouped(names: Iterable[str], variant: str | None) -> dict[_Group, list[str
 
 
 def _group_of(name: str, asked: str | None) -> _Group | None:
-    match = _NAME.fullmatch(name)
+    match = _name_pattern(*WEIGHT_SUFFIXES).fullmatch(name)
     if match is None or _NOT_WEIGHTS.fullmatch(match["base"]):
         return None
     shard = _SHARD.search(match["base"])
@@ -236,7 +247,7 @@ def declared_weights(name: str, config: bytes) -> str | None:
         path = json.loads(config).get("transformers_weights")
     except (ValueError, RecursionError, AttributeError):
         return None  # A broken config does not keep the weights from loading.
-    if path is not None and not _stays_inside(path):
+    if path is not None and not stays_inside(path):
         raise FormatError(
             f"{name} gives transformers_weights as {quote(path)}; it must be a path within the "
             "model's folder"
@@ -268,7 +279,7 @@ def parse_shard_index(name: str, text: bytes) -> dict[str, str]:
     for tensor, shard in weight_map.items():
         if isinstance(shard, str) and shard in paths:
             continue
-        if not _stays_inside(shard):
+        if not stays_inside(shard):
             raise FormatError(
                 f"{name} puts {quote(tensor)} in {quote(shard)}; a shard's path must lie within "
                 "the index's folder"
@@ -277,7 +288,7 @@ def parse_shard_index(name: str, text: bytes) -> dict[str, str]:
     return {tensor: paths[shard] for tensor, shard in weight_map.items()}
 
 
-def _stays_inside(path: object) -> bool:
+def stays_inside(path: object) -> bool:
     if not isinstance(path, str) or _UNSAFE.search(path):
         return False
     return not {"", ".."} & set(path.replace("\\", "/").split("/"))

@@ -1,1 +1,1 @@
-"""Writing checkpoints. Start at `saving`. `converting` feeds it from another checkpoint."""
+"""Writing checkpoints. Start at `saving`. Its data comes from `tensors`, or from a `reader`."""

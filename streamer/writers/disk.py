@@ -1,4 +1,4 @@
-"""Files on a mounted file system: written out of sight, flushed, then renamed into place."""
+"""Files on a mounted file system: written under no name, flushed, then renamed into place."""
 
 import errno
 import os
@@ -13,80 +13,57 @@ from streamer.devices.gds import Gds
 from streamer.errors import BudgetError, DeniedError, OptionError, SourceError
 from streamer.runtime.job import Job
 
-from .store import Draft, Store
 
+class DiskFile:
+    """A `PendingFile` with no name, or else a hidden one, in the folder of `path`."""
 
-class Disk(Store):
-    lanes = 4
-
-    def __init__(self, job: Job, gds: Gds | None) -> None:
-        self._job = job
-        self._gds = gds
-
-    def draft(self, path: str, size: int) -> Draft:
-        draft = _DiskDraft(self._job, path, self._gds)
-        self._job.add_cleanup(draft.discard)
-        with _faults(path):
-            draft.start(size)
-        return draft
-
-    def remove(self, path: str) -> None:
-        with _faults(path), suppress(FileNotFoundError):
-            os.unlink(path)
-
-
-class _DiskDraft(Draft):
-    def __init__(self, job: Job, path: str, gds: Gds | None) -> None:
-        self._job = job
-        self._path = path
+    def __init__(self, job: Job, gds: Gds | None, path: str, size: int) -> None:
+        self._job, self._gds, self._path = job, gds, path
         self._folder = os.path.dirname(path)
         self._hidden = os.path.join(self._folder, f".streamer-{secrets.token_hex(8)}.tmp")
-        self._gds = gds
         self._open = ExitStack()
+        job.add_cleanup(self._discard)
+        with _writing(path):
+            os.makedirs(self._folder, exist_ok=True)
+            mode = _mode_of(path)
+            _require_room(path, size)
+            self._fd = self._create(0o666 if mode is None else mode)
+            self._open.callback(os.close, self._fd)
+            if mode is not None:
+                with suppress(OSError):  # Some mounts have no modes to set.
+                    os.fchmod(self._fd, mode)
+            os.ftruncate(self._fd, size)
+            if gds is not None:
+                self._direct = self._open.enter_context(gds.opened(self._fd, path, os.O_WRONLY))
 
-    def start(self, size: int) -> None:
-        os.makedirs(self._folder, exist_ok=True)
-        mode = _mode_of(self._path)
-        _require_room(self._path, size)
-        self._fd = self._create(0o666 if mode is None else mode)
-        self._open.callback(os.close, self._fd)
-        if mode is not None:
-            with suppress(OSError):  # Some mounts have no modes to set.
-                os.fchmod(self._fd, mode)
-        os.ftruncate(self._fd, size)
-        if self._gds is not None:
-            self._direct = self._open.enter_context(
-                self._gds.opened(self._fd, self._path, os.O_WRONLY)
-            )
-
-    def write(self, offset: int, data: memoryview, on_card: torch.Tensor | None = None) -> None:
+    def write(self, offset: int, data: memoryview, on_gpu: torch.Tensor | None = None) -> None:
         self._job.raise_if_cancelled()
-        if self._gds is not None and on_card is not None:
-            start, stop = self._gds.write(self._direct, offset, on_card)
+        if self._gds is not None and on_gpu is not None:
+            start, stop = self._gds.write(self._direct, offset, on_gpu)
             self._write(offset, data[:start])
             offset, data = offset + stop, data[stop:]
         self._write(offset, data)
 
-    def seal(self) -> None:
-        with _faults(self._path), self._open:
+    def flush(self) -> None:
+        with _writing(self._path), self._open:
             os.fsync(self._fd)
             if self._nameless:
                 # Only with a `dir_fd` does Python call `linkat`, which can follow this link.
                 os.link(f"/proc/self/fd/{self._fd}", self._hidden, src_dir_fd=self._fd)
 
     def publish(self) -> None:
-        with _faults(self._path):
+        with _writing(self._path):
             os.replace(self._hidden, self._path)
             _flush_folder(self._folder)
 
-    def discard(self) -> None:
+    def _discard(self) -> None:
         with suppress(OSError):
             self._open.close()
         with suppress(OSError, ValueError):
             os.unlink(self._hidden)
 
     def _create(self, mode: int) -> int:
-        # A file with no name leaves nothing behind a crash, but cuFile looks files up by name.
+        # A file with no name leaves nothing after a crash, but cuFile looks files up by name.
         self._nameless = self._gds is None and os.path.isdir("/proc/self/fd")
         if self._nameless:
             with suppress(OSError):
@@ -95,10 +72,15 @@ class _DiskDraft(Draft):
         return os.open(self._hidden, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode)
 
     def _write(self, offset: int, data: memoryview) -> None:
-        with _faults(self._path):
+        with _writing(self._path):
             while data:
                 count = os.pwrite(self._fd, data, offset)
                 offset, data = offset + count, data[count:]
+
+
+def remove(path: str) -> None:
+    with _writing(path), suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def _mode_of(path: str) -> int | None:
@@ -134,7 +116,8 @@ def _flush_folder(folder: str) -> None:
 
 
 @contextmanager
-def _faults(path: str) -> Iterator[None]:
+def _writing(path: str) -> Iterator[None]:
+    """Replace an `OSError` by an error that names the fix."""
     try:
         yield
     except OSError as error:

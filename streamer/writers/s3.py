@@ -4,8 +4,9 @@ import base64
 import hashlib
 import os
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import botocore.config
@@ -13,21 +14,13 @@ import botocore.exceptions
 import botocore.session
 import torch
 
-from streamer.errors import (
-    DeniedError,
-    NotFoundError,
-    OptionError,
-    SourceError,
-    StreamerError,
-    StreamerWarning,
-    quote,
-)
+from streamer.errors import DeniedError, NotFoundError, OptionError, SourceError, quote
 from streamer.runtime.job import Job
 from streamer.sources.http.retry import retry
 from streamer.sources.http.stalls import TransientError
 from streamer.units import MiB, align
 
-from .store import Draft, Store
+from .base import Backend
 
 _SMALLEST_PART = 5 * MiB
 _MOST_PARTS = 10_000
@@ -40,47 +33,40 @@ def part_size(size: int, wanted: int) -> int:
     return max(_SMALLEST_PART, wanted, align(-(-size // _MOST_PARTS), MiB))
 
 
-class S3(Store):
-    lanes = 1  # Every further one would keep parts half full. The uploads run side by side.
+def open_backend(job: Job, name: str) -> Backend:
+    options: dict[str, Any] = {
+        "connect_timeout": job.config.timeout,
+        "read_timeout": job.config.timeout,
+        "retries": {"total_max_attempts": 1},  # Use our own retries, which stop when the job does.
+        "max_pool_connections": _MOST_UPLOADS,
+    }
+    if "request_checksum_calculation" in botocore.config.Config.OPTION_DEFAULTS:
+        # Many stores refuse the newer checksums. All of them check a Content-MD5.
+        options["request_checksum_calculation"] = "when_required"
+    try:
+        session, region = botocore.session.get_session(), os.environ.get("AWS_REGION") or None
+        # Trust SSL_CERT_FILE as reads do. botocore does not know it.
+        trusted = session.get_config_variable("ca_bundle") or os.environ.get("SSL_CERT_FILE")
+        config = botocore.config.Config(**options)
+        client = session.create_client("s3", region, verify=trusted or None, config=config)
+    except (botocore.exceptions.BotoCoreError, ValueError) as error:
+        raise SourceError(f"{name}: {error}; check the AWS configuration") from None
+    job.add_cleanup(client.close)
+    s3 = _Client(job, client)
+    # One writer, since each keeps parts half full. The uploads still run side by side.
+    return Backend(1, partial(_Upload, s3), partial(s3.clean_up, "delete_object"))
 
-    def __init__(self, job: Job, name: str) -> None:
-        self.job = job
-        options: dict[str, Any] = {
-            "connect_timeout": job.config.timeout,
-            "read_timeout": job.config.timeout,
-            "retries": {"total_max_attempts": 1},  # Ours stop when the job does.
-            "max_pool_connections": _MOST_UPLOADS,
-        }
-        if "request_checksum_calculation" in botocore.config.Config.OPTION_DEFAULTS:
-            # Many stores refuse the newer checksums. All of them check a Content-MD5.
-            options["request_checksum_calculation"] = "when_required"
-        try:
-            session = botocore.session.get_session()
-            # Reads trust SSL_CERT_FILE, which botocore does not know.
-            trusted = session.get_config_variable("ca_bundle") or os.environ.get("SSL_CERT_FILE")
-            self._client = session.create_client(
-                "s3",
-                os.environ.get("AWS_REGION") or None,
-                verify=trusted or None,
-                config=botocore.config.Config(**options),
-            )
-        except (botocore.exceptions.BotoCoreError, ValueError) as error:
-            raise SourceError(f"{name}: {error}; check the AWS configuration") from None
-        job.add_cleanup(self._client.close)
 
-    def draft(self, path: str, size: int) -> Draft:
-        upload = _Upload(self, path, size)
-        self.job.add_cleanup(upload.discard)
-        return upload
-
-    def remove(self, path: str) -> None:
-        self.clean_up("delete_object", path)
+@dataclass
+class _Client:
+    job: Job
+    botocore: Any
 
     def call(self, operation: str, path: str, **arguments: object) -> Any:
         return retry(self.job, path, lambda _: self._attempt(operation, path, arguments))
 
     def clean_up(self, operation: str, path: str, **arguments: object) -> None:
-        """Like `call`, but brief, and for a job that may have stopped."""
+        """Like `call`, but with few attempts, and it works after the job has stopped."""
         for _ in range(_CLEANUP_ATTEMPTS):
             try:
                 self._attempt(operation, path, arguments)
@@ -94,27 +80,27 @@ class S3(Store):
     def _attempt(self, operation: str, path: str, arguments: dict[str, object]) -> Any:
         bucket, _, key = path.partition("://")[2].partition("/")
         try:
-            return getattr(self._client, operation)(Bucket=bucket, Key=key, **arguments)
+            return getattr(self.botocore, operation)(Bucket=bucket, Key=key, **arguments)
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
-            raise _explain(path, error) from None
+            raise _map_error(path, error) from None
 
 
-class _Upload(Draft):
-    def __init__(self, store: S3, path: str, size: int) -> None:
-        self._job = store.job
-        self._store = store
-        self._path = path
-        self._size = size
+class _Upload:
+    """A `PendingFile` on S3."""
+
+    def __init__(self, s3: _Client, path: str, size: int) -> None:
+        self._job, self._s3, self._path, self._size = s3.job, s3, path, size
         self._part_bytes = part_size(size, self._job.config.chunk_bytes)
         self._filling: dict[int, tuple[bytearray, int]] = {}
         self._etags: dict[int, str] = {}
         uploads = self._job.config.staging_bytes // 2 // self._part_bytes
         uploads = min(max(uploads, 1), _MOST_UPLOADS)
-        self._room = threading.Semaphore(uploads)
+        self._free_uploads = threading.Semaphore(uploads)
         self._uploaders = ThreadPoolExecutor(uploads, "streamer-upload")
-        self._id: str | None = store.call("create_multipart_upload", path)["UploadId"]
+        self._id: str | None = s3.call("create_multipart_upload", path)["UploadId"]
+        self._job.add_cleanup(self._discard)
 
-    def write(self, offset: int, data: memoryview, on_card: torch.Tensor | None = None) -> None:
+    def write(self, offset: int, data: memoryview, on_gpu: torch.Tensor | None = None) -> None:
         self._job.raise_if_cancelled()
         while data:
             number, start = divmod(offset, self._part_bytes)
@@ -127,59 +113,47 @@ class _Upload(Draft):
             if filled + count < length:
                 self._filling[number] = part, filled + count
                 continue
-            self._room.acquire()
+            self._free_uploads.acquire()
             self._job.raise_if_cancelled()
             self._uploaders.submit(self._send, number + 1, part)
 
-    def seal(self) -> None:
+    def flush(self) -> None:
         self._uploaders.shutdown()
         self._job.raise_if_cancelled()
-        assert len(self._etags) == -(-self._size // self._part_bytes), "the layout left a gap"
+        assert len(self._etags) == -(-self._size // self._part_bytes), "the encoder left a gap"
 
     def publish(self) -> None:
         parts = [{"PartNumber": n, "ETag": etag} for n, etag in sorted(self._etags.items())]
-        self._store.call(
-            "complete_multipart_upload",
-            self._path,
-            UploadId=self._id,
-            MultipartUpload={"Parts": parts},
-        )
+        upload = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
+        self._s3.call("complete_multipart_upload", self._path, **upload)
         self._id = None
 
-    def discard(self) -> None:
+    def _discard(self) -> None:
         self._uploaders.shutdown()  # A part that arrived after the abort would be kept, and billed.
         self._filling.clear()
         if self._id is None:
             return
         try:
-            self._store.clean_up("abort_multipart_upload", self._path, UploadId=self._id)
-        except StreamerError as error:
-            warnings.warn(
+            self._s3.clean_up("abort_multipart_upload", self._path, UploadId=self._id)
+        except (SourceError, OptionError) as error:
+            self._job.warn(
                 f"the upload {quote(self._id, 300)} could not be aborted, so its parts are still "
-                f"stored: {error}",
-                StreamerWarning,
-                stacklevel=1,
+                f"stored: {error}"
             )
 
     def _send(self, number: int, part: bytearray) -> None:
         try:
             self._job.raise_if_cancelled()
-            digest = hashlib.md5(part, usedforsecurity=False).digest()
-            self._etags[number] = self._store.call(
-                "upload_part",
-                self._path,
-                UploadId=self._id,
-                PartNumber=number,
-                Body=part,
-                ContentMD5=base64.b64encode(digest).decode(),
-            )["ETag"]
+            md5 = base64.b64encode(hashlib.md5(part, usedforsecurity=False).digest()).decode()
+            body = {"UploadId": self._id, "PartNumber": number, "Body": part, "ContentMD5": md5}
+            self._etags[number] = self._s3.call("upload_part", self._path, **body)["ETag"]
         except Exception as error:
             self._job.abort(error)
         finally:
-            self._room.release()
+            self._free_uploads.release()
 
 
-def _explain(path: str, error: Exception) -> Exception:
+def _map_error(path: str, error: Exception) -> Exception:
     """botocore's own text can hold the endpoint's URL or a server's page, so little is kept."""
     errors = botocore.exceptions
     if isinstance(error, errors.ClientError):

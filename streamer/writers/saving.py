@@ -1,39 +1,29 @@
-"""A save from end to end: lay out, write drafts, publish them, retire what they replace."""
+"""A save from end to end: encode, write hidden files, publish them, remove what they replace."""
 
 import os
-import warnings
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from streamer.config import Config
 from streamer.devices.gds import Gds
-from streamer.errors import OptionError, StreamerError, StreamerWarning, quote
+from streamer.errors import OptionError, StreamerError, quote
 from streamer.formats.limits import MAX_RANK, MAX_TENSORS
 from streamer.resolve.discover import discover
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import Job, open_job
 from streamer.sources import locate
+from streamer.units import batches
 
-from . import shards
-from .disk import Disk
-from .downloads import Downloads
-from .layout import Layout, require_loadable
-from .pt import PtLayout
-from .records import Record, chunk_limit
-from .request import Request, parse_request, require_text
-from .safetensors import SafetensorsLayout
-from .store import Draft, Store
-from .tensorizer import TensorizerLayout
-from .tensors import checked, is_on_gpu, records_of
-
-
-class Plan(NamedTuple):
-    files: dict[str, Layout]
-    retired: list[str]
-    shard_index: bytes | None = None
+from . import disk, shards
+from .base import Backend, Encoder, OutputStorage, PendingFile, require_loadable
+from .options import SaveOptions, parse_options, require_text
+from .pt import PtEncoder
+from .safetensors import SafetensorsEncoder
+from .tensorizer import TensorizerEncoder
+from .tensors import checked, gds_for, storages_of
 
 
 def save(
@@ -56,169 +46,131 @@ def save(
         key: a passphrase, or 32 raw bytes, to encrypt a tensorizer file with.
         shard_bytes: write safetensors shards of this size, such as `"5G"`, and their index.
         config: a `Config`.
+
+    Example:
+        >>> streamer.save(model.state_dict(), "s3://models/llama/", shard_bytes="5G")
     """
-    request = parse_request(
-        destination,
-        format=format,
-        metadata=metadata,
-        key=key,
-        shard_bytes=shard_bytes,
-        config=config,
-    )
-    run_blocking(_save(checked(tensors), request))
+    options = parse_options(destination, format, metadata, key, shard_bytes, config)
+    run_blocking(_save(checked(tensors), options))
 
 
-async def _save(tensors: dict[str, torch.Tensor], request: Request) -> None:
-    async with open_job(request.config) as job:
-        limit = chunk_limit(request.config)
-        records = records_of(tensors, limit, request.keeps_views, Downloads(job, limit))
-        await write(job, request, records, gds=_gds_for(request, tensors.values()))
+async def _save(tensors: dict[str, torch.Tensor], options: SaveOptions) -> None:
+    async with open_job(options.config) as job:
+        await write(job, options, storages_of(job, tensors, options), gds_for(tensors, options))
 
 
 async def write(
     job: Job,
-    request: Request,
-    records: Sequence[Record],
-    *,
+    options: SaveOptions,
+    storages: Sequence[OutputStorage],
     gds: Gds | None = None,
-    supply: Callable[[], Coroutine[Any, Any, None]] | None = None,
+    read: Callable[[], Coroutine[Any, Any, None]] | None = None,
 ) -> list[str]:
-    """Write the records, starting on them in order, and return the files' paths.
+    """Write the storages, starting on them in order, and return the files' paths.
 
-    `supply` runs beside the writing, and nothing is published unless it ends well.
+    `read` runs beside the writing, and nothing is published unless it succeeds.
     """
-    plan = await job.run(_plan, job, request, records)
-    store = await job.run(_open_store, job, request, gds)
-    drafts: dict[str, Draft] = {}
+    encoders, obsolete = await job.run(_plan_files, job, options, storages)
+    backend = await job.run(_open_backend, job, options, gds)
+    files: dict[str, PendingFile] = {}
 
-    async def write_drafts() -> None:
-        for path, layout in plan.files.items():
-            draft = drafts[path] = await job.run(store.draft, path, layout.size)
-            runs = _runs(layout.records, chunk_limit(job.config))
-            await job.map(partial(_write_run, layout, draft), runs, store.lanes)
-            await job.run(layout.write_framing, draft)
-            await job.run(draft.seal)
+    async def write_files() -> None:
+        for path, encoder in encoders.items():
+            file = files[path] = await job.run(backend.create, path, encoder.size)
+            sizes = [storage.nbytes for storage in encoder.storages]
+            groups = batches(range(len(sizes)), sizes.__getitem__, options.chunk_bytes)
+            await job.map(partial(_write_group, encoder, file), groups, backend.threads_per_file)
+            await job.run(encoder.write_index, file)
+            await job.run(file.flush)
 
-    await job.gather(write_drafts(), *([supply()] if supply else []))
-    if plan.shard_index is not None:
-        path = shards.index_path(request.path)
-        drafts[path] = await job.run(_draft_of, store, path, plan.shard_index)
-    await job.run(_publish, job, store, drafts, plan.retired)
-    if request.into_folder:
-        await job.run(_warn_if_hidden, job, list(drafts)[-1])
-    return list(drafts)
+    await job.gather(write_files(), *([read()] if read else []))
+    await job.run(_publish, job, backend, files, obsolete)
+    if options.into_folder:
+        await job.run(_warn_if_hidden, job, list(files)[-1])
+    return list(files)
 
 
-def _gds_for(request: Request, tensors: Iterable[torch.Tensor]) -> Gds | None:
-    if not request.config.gds:
-        return None
-    gds = Gds()
-    if not any(map(is_on_gpu, tensors)):
-        gds.give_up("no tensor is on a GPU")
-    elif request.remote:
-        gds.give_up(f"{request.path} is not on a local file system")
-    elif request.key is not None:
-        gds.give_up("encryption runs on the host")
-    return gds if gds.working else None
-
-
-def _plan(job: Job, request: Request, records: Sequence[Record]) -> Plan:
-    for name, shape, _ in (member for record in records for member in record.members):
+def _plan_files(
+    job: Job, options: SaveOptions, storages: Sequence[OutputStorage]
+) -> tuple[dict[str, Encoder], list[str]]:
+    """The files to write, and the old ones to remove afterwards."""
+    tensors = [tensor for storage in storages for tensor in storage.tensors]
+    for name, shape, _ in tensors:
         require_text(name)
         if len(shape) > MAX_RANK:
             raise OptionError(
                 f"{quote(name)} has {len(shape)} dimensions, above {MAX_RANK}; reshape it"
             )
-    if request.shard_bytes is None:
-        count = sum(len(record.members) for record in records)
-        require_loadable("the tensor count", count, MAX_TENSORS)
-    path = request.path
-    if request.format == "pt":
-        layout: Layout = PtLayout(records)
-    elif request.format == "tensorizer":
-        layout = TensorizerLayout(records, request.key)
-    elif request.shard_bytes is None or not records:
-        layout = SafetensorsLayout(records, request.metadata)
-    else:
-        runs = shards.split(records, request.shard_bytes)
-        layouts = [SafetensorsLayout(run, request.metadata) for run in runs]
-        existing = shards.find_existing(job, path)
-        paths = shards.shard_paths(path, len(runs), existing.taken)
-        files: dict[str, Layout] = dict(zip(paths, layouts, strict=True))
-        # Loaders prefer a single file to an index, so an old one would hide the new shards.
-        return Plan(files, [path, *existing.files[1:]], shards.index_text(files))
-    # Some loaders follow an index wherever they find one.
-    retired = shards.find_existing(job, path).files if request.into_folder else []
-    return Plan({path: layout}, retired)
+    path = options.path
+    if options.shard_bytes is not None and storages:
+        groups = batches(storages, lambda storage: storage.nbytes, options.shard_bytes)
+        return shards.plan(job, path, [_encoder(job, options, group) for group in groups])
+    require_loadable("the tensor count", len(tensors), MAX_TENSORS)
+    files = {path: _encoder(job, options, storages)}
+    # Some loaders follow an index wherever they find one, so an old one has to go.
+    return files, shards.find_existing(job, path)[1] if options.into_folder else []
 
 
-def _open_store(job: Job, request: Request, gds: Gds | None) -> Store:
-    if not request.remote:
-        return Disk(job, gds)
-    from .s3 import S3
-
-    return S3(job, request.path)
-
-
-def _runs(records: Sequence[Record], nbytes: int) -> Iterator[range]:
-    """Small neighbours go to one thread together."""
-    first = 0
-    for run in shards.split(records, nbytes):
-        yield range(first, first := first + len(run))
+def _encoder(job: Job, options: SaveOptions, storages: Sequence[OutputStorage]) -> Encoder:
+    if options.format == "pt":
+        return PtEncoder(storages)
+    if options.format == "tensorizer":
+        return TensorizerEncoder(job, storages, options.key)
+    return SafetensorsEncoder(job, storages, options.metadata)
 
 
-def _write_run(layout: Layout, draft: Draft, numbers: range) -> None:
+def _open_backend(job: Job, options: SaveOptions, gds: Gds | None) -> Backend:
+    if not options.remote:
+        return Backend(4, partial(disk.DiskFile, job, gds), disk.remove)
+    from . import s3  # botocore is slow to import.
+
+    return s3.open_backend(job, options.path)
+
+
+def _write_group(encoder: Encoder, file: PendingFile, numbers: list[int]) -> None:
     for number in numbers:
-        layout.write_record(number, draft)
+        encoder.write_storage(number, file)
 
 
-def _draft_of(store: Store, path: str, text: bytes) -> Draft:
-    draft = store.draft(path, len(text))
-    draft.write(0, memoryview(text))
-    draft.seal()
-    return draft
-
-
-def _publish(job: Job, store: Store, drafts: dict[str, Draft], retired: list[str]) -> None:
-    """Only the last draft, the index or the one file, replaces the old checkpoint."""
-    *parts, last = drafts
+def _publish(job: Job, backend: Backend, files: dict[str, PendingFile], old: list[str]) -> None:
+    """Only the last file, which is the index if there are shards, replaces the old checkpoint."""
+    *parts, last = files
     begun = []
     try:
         for path in parts:
             job.raise_if_cancelled()
             begun.append(path)
-            drafts[path].publish()
+            files[path].publish()
         job.raise_if_cancelled()
     except BaseException:
-        _remove(store, begun)
+        _remove(job, backend, begun)
         raise
     # If this fails it may still have happened, as when a reply is lost, so its shards must stay.
-    drafts[last].publish()
-    _remove(store, retired)
+    files[last].publish()
+    _remove(job, backend, old)
+
+
+def _remove(job: Job, backend: Backend, paths: Iterable[str]) -> None:
+    for path in paths:
+        try:
+            backend.remove(path)
+        except StreamerError as error:
+            job.warn(
+                f"{path} is out of date but could not be removed, and a load may still find it: "
+                f"{error}"
+            )
 
 
 def _warn_if_hidden(job: Job, path: str) -> None:
-    """What a folder's config names comes first, and then its safetensors, however old they are."""
-    folder, _, name = path.rpartition("/")
+    """A load of the folder prefers what its config names, then its safetensors, however old."""
+    parent, _, name = path.rpartition("/")
     try:
-        first = discover(locate(job, folder + "/"), None, lambda _: None)[0].location.name
+        folder = locate(job, parent + "/")
+        first = discover(folder, None, lambda _: None)[0].location.name
     except StreamerError:
         return  # A load of the folder would say why.
-    if first != locate(job, folder + "/").child(name).name:
+    if first != folder.child(name).name:
         job.warn(
             f"{path} is saved, but a load of its folder will read {first}; remove that, or name "
             "the new file"
         )
-
-
-def _remove(store: Store, paths: Iterable[str]) -> None:
-    for path in paths:
-        try:
-            store.remove(path)
-        except StreamerError as error:
-            warnings.warn(
-                f"{path} is out of date but could not be removed, and a load may still find it: "
-                f"{error}",
-                StreamerWarning,
-                stacklevel=1,
-            )

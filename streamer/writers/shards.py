@@ -5,31 +5,30 @@ import os
 import re
 import secrets
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from streamer.errors import DeniedError, FormatError, NotFoundError
+from streamer.resolve.discover import read_shard_index
 from streamer.runtime.job import Job
 from streamer.sources import locate
-from streamer.sources.layouts import MAX_INDEX_BYTES, parse_shard_index
 
-from .layout import Layout
-from .records import Record
+from .base import Encoder, OutputStorage, PendingFile
 
-
-class Existing(NamedTuple):
-    """What a folder holds of the checkpoint that is being replaced."""
-
-    taken: bool
-    """Shards with the usual names may be there."""
-    files: list[str]
-    """The index and its shards, if there is an index."""
+_INDEX = ".index.json"
 
 
-def index_path(path: str) -> str:
-    return f"{path}.index.json"
+def plan(job: Job, path: str, shards: Sequence[Encoder]) -> tuple[dict[str, Encoder], list[str]]:
+    """The shards and then their index, all named after `path`, and the files that they replace."""
+    taken, existing = find_existing(job, path)
+    stem, suffix = os.path.splitext(path)
+    # New shards never take the names of old ones, so the index alone switches between them.
+    stem += f"-{secrets.token_hex(4)}" if taken else ""
+    files = {f"{stem}-{n:05}-of-{len(shards):05}{suffix}": it for n, it in enumerate(shards, 1)}
+    # Loaders prefer a single file to an index, so an old one would hide the new shards.
+    return {**files, path + _INDEX: _IndexEncoder(files)}, [path, *existing[1:]]
 
 
-def find_existing(job: Job, path: str) -> Existing:
+def find_existing(job: Job, path: str) -> tuple[bool, list[str]]:
+    """Whether the usual names of shards may be taken, and any index followed by its shards."""
     folder, _, name = path.rpartition("/")
     stem, suffix = map(re.escape, os.path.splitext(name))
     # An index may name any file. Only those named as this checkpoint's shards are ours to remove.
@@ -41,45 +40,28 @@ def find_existing(job: Job, path: str) -> Existing:
     except DeniedError:
         names = None
     taken = names is None or any(map(shard.fullmatch, names))
-    if names is not None and index_path(name) not in names:
-        return Existing(taken, [])
+    if names is not None and name + _INDEX not in names:
+        return taken, []
     try:
-        index = locate(job, index_path(path)).open()
-        listed = parse_shard_index(index.name, index.read(0, min(index.size, MAX_INDEX_BYTES)))
+        listed = sorted(set(read_shard_index(locate(job, path + _INDEX).open()).values()))
     except (NotFoundError, DeniedError):
-        return Existing(taken, [])
+        return taken, []
     except FormatError:
-        listed = {}
-    shards = [f"{folder}/{file}" for file in sorted({*listed.values()}) if shard.fullmatch(file)]
-    return Existing(True, [index_path(path), *shards])
+        listed = []
+    return True, [path + _INDEX, *(f"{folder}/{file}" for file in listed if shard.fullmatch(file))]
 
 
-def split(records: Sequence[Record], limit: int) -> list[list[Record]]:
-    """Runs of at most `limit` bytes, but for a larger record, which stands alone."""
-    runs: list[list[Record]] = []
-    room = -1
-    for record in records:
-        if record.nbytes > room:
-            runs.append([])
-            room = limit
-        runs[-1].append(record)
-        room -= record.nbytes
-    return runs
+class _IndexEncoder(Encoder):
+    storages: Sequence[OutputStorage] = ()
 
+    def __init__(self, shards: dict[str, Encoder]) -> None:
+        placed = [(it, path) for path, shard in shards.items() for it in shard.storages]
+        index = {
+            "metadata": {"total_size": sum(storage.nbytes for storage, _ in placed)},
+            "weight_map": {it.tensors[0].name: os.path.basename(path) for it, path in placed},
+        }
+        self._text = json.dumps(index, indent=2).encode() + b"\n"
+        self.size = len(self._text)
 
-def shard_paths(path: str, count: int, taken: bool) -> list[str]:
-    """New shards never take the names of old ones, so the index alone switches between them."""
-    stem, suffix = os.path.splitext(path)
-    tag = f"-{secrets.token_hex(4)}" if taken else ""
-    return [f"{stem}{tag}-{number + 1:05}-of-{count:05}{suffix}" for number in range(count)]
-
-
-def index_text(shards: dict[str, Layout]) -> bytes:
-    weight_map = {
-        record.members[0].name: path.rpartition("/")[2]
-        for path, shard in shards.items()
-        for record in shard.records
-    }
-    total = sum(record.nbytes for shard in shards.values() for record in shard.records)
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    return json.dumps(index, indent=2).encode() + b"\n"
+    def write_index(self, file: PendingFile) -> None:
+        file.write(0, memoryview(self._text))

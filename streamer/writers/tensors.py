@@ -1,18 +1,29 @@
-"""Records from live tensors, on any device and with any strides, a bounded piece at a time."""
+"""The storages of live tensors, on any device and with any strides, a bounded chunk at a time."""
 
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 
 import torch
 
-from streamer.devices import HOST
-from streamer.devices.tensors import row_major_bits
+from streamer.devices import HOST, Device, open_device
+from streamer.devices.copies import SMALL_BYTES, copy_all
+from streamer.devices.gds import Gds
+from streamer.devices.tensors import as_tensor, row_major_bits
 from streamer.dtypes import from_torch
 from streamer.errors import OptionError, quote
 from streamer.regions import View, extent
+from streamer.runtime.job import Job
+from streamer.transfer.pool import Pool
+from streamer.units import align, power_of_two_above
 
-from .downloads import Downloads
-from .records import Chunk, Member, Record
+from .base import Chunks, OutputStorage, OutputTensor
+from .options import SaveOptions
+
+_BUFFERS = 4  # One for each thread that writes.
+_ALIGNMENT = 16
 
 
 def checked(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -25,14 +36,14 @@ def checked(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in tensors.items():
         if not isinstance(name, str):
             raise OptionError(f"a tensor's name must be a string, not {quote(name)}")
-        if fault := _fault(tensor):
-            raise OptionError(f"cannot save {quote(name)}: {fault}")
-    for card in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
-        torch.cuda.synchronize(card)
+        if refusal := _refusal(tensor):
+            raise OptionError(f"cannot save {quote(name)}: {refusal}")
+    for gpu in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+        torch.cuda.synchronize(gpu)
     return {str.__str__(name): tensor.detach() for name, tensor in tensors.items()}
 
 
-def _fault(tensor: object) -> str | None:
+def _refusal(tensor: object) -> str | None:
     if not isinstance(tensor, torch.Tensor):
         return f"it is a {type(tensor).__name__}; pass a flat mapping of tensors"
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -48,51 +59,64 @@ def _fault(tensor: object) -> str | None:
     return None
 
 
-def records_of(
-    tensors: Mapping[str, torch.Tensor], limit: int, keeps_views: bool, downloads: Downloads
-) -> list[Record]:
+def gds_for(tensors: Mapping[str, torch.Tensor], options: SaveOptions) -> Gds | None:
+    """GPUDirect Storage, if it was asked for and this save can use it."""
+    if not options.config.gds:
+        return None
+    gds = Gds()
+    if not any(map(is_on_gpu, tensors.values())):
+        gds.give_up("no tensor is on a GPU")
+    elif options.remote:
+        gds.give_up(f"{options.path} is not on a local file system")
+    elif options.key is not None:
+        gds.give_up("encryption runs on the host")
+    return gds if gds.working else None
+
+
+def storages_of(
+    job: Job, tensors: Mapping[str, torch.Tensor], options: SaveOptions
+) -> list[OutputStorage]:
+    limit, keeps_views = options.chunk_bytes, options.keeps_views
     groups: dict[object, dict[str, torch.Tensor]] = {}
     for name, tensor in tensors.items():
         plain = keeps_views and tensor.numel() and not (tensor.is_conj() or tensor.is_neg())
         storage = tensor.untyped_storage()
         key = (tensor.device, storage.data_ptr(), storage.nbytes(), tensor.dtype) if plain else name
         groups.setdefault(key, {})[name] = tensor
-    records = []
-    for whole, members in map(_whole_of, groups.values()):
-        if whole.is_cuda:
-            chunks = downloads.book(list(_pieces(whole, limit)))
-        else:
-            chunks = partial(chunks_of, whole, limit)
-        records.append(Record(members, from_torch(whole.dtype), whole.nbytes, chunks))
-    return records
+    storages, downloader = [], _Downloader(job, limit)
+    for whole, views in map(_whole_of, groups.values()):
+        chunks = downloader.add(whole) if whole.is_cuda else partial(_host_chunks, whole, limit)
+        storages.append(OutputStorage(views, from_torch(whole.dtype), whole.nbytes, chunks))
+    return storages
 
 
-def _whole_of(group: dict[str, torch.Tensor]) -> tuple[torch.Tensor, list[Member]]:
+def _whole_of(group: dict[str, torch.Tensor]) -> tuple[torch.Tensor, list[OutputTensor]]:
     """What must be written for tensors that share a storage, and where each lies in it."""
     name, whole = next(iter(group.items()))
     if len(group) == 1:
-        return whole, [Member(name, tuple(whole.shape))]
+        return whole, [OutputTensor(name, tuple(whole.shape))]
     starts = {name: int(tensor.storage_offset()) for name, tensor in group.items()}
     first = min(starts.values())
     end = max(starts[name] + extent(t.shape, t.stride()) for name, t in group.items())
     return whole.as_strided((end - first,), (1,), first), [
-        Member(name, tuple(tensor.shape), View(starts[name] - first, tensor.stride()))
+        OutputTensor(name, tuple(tensor.shape), View(starts[name] - first, tensor.stride()))
         for name, tensor in group.items()
     ]
 
 
-def chunks_of(tensor: torch.Tensor, limit: int) -> Iterator[Chunk]:
+def _host_chunks(tensor: torch.Tensor, limit: int) -> Chunks:
     """The values, in row-major order, of a tensor that is not on a GPU."""
-    for piece in _pieces(tensor, limit):
-        piece = row_major_bits(piece)
-        yield Chunk(HOST.bytes_of(piece.cpu()).data, piece if is_on_gpu(piece) else None)
+    for part in _slices(tensor, limit):
+        part = row_major_bits(part)
+        yield HOST.bytes_of(part.cpu()).data, part if is_on_gpu(part) else None
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
-def _pieces(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
+def _slices(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
+    """The tensor in row-major order, in parts of at most `limit` bytes."""
     if tensor.nbytes <= limit:
         if tensor.nbytes:
             yield tensor
@@ -104,4 +128,90 @@ def _pieces(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
         if rows:
             yield tensor[first : first + rows]
         else:
-            yield from _pieces(tensor[first], limit)
+            yield from _slices(tensor[first], limit)
+
+
+@dataclass
+class _Batch:
+    """Small tensors of one GPU, which are downloaded when the first of them is needed."""
+
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    nbytes: int = 0
+    chunks: dict[int, tuple[memoryview, torch.Tensor]] | None = None
+    """Those that are downloaded, and are still to be written."""
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass
+class _Downloader:
+    """Copies GPU tensors to the host through pinned buffers, and small ones together.
+
+    `add` every tensor first, in the order of writing. Then any thread may take their chunks.
+    """
+
+    _job: Job
+    _limit: int
+    _filling: dict[torch.device, _Batch] = field(default_factory=dict)
+    _longest: int = 0
+    _count: int = 0
+
+    def add(self, whole: torch.Tensor) -> Callable[[], Chunks]:
+        parts = list(_slices(whole, self._limit))
+        if len(parts) != 1 or parts[0].nbytes >= SMALL_BYTES:
+            self._count += len(parts)
+            self._longest = max([self._longest, *(part.nbytes for part in parts)])
+            return partial(self._one_by_one, parts)
+        tensor, size = parts[0], align(parts[0].nbytes, _ALIGNMENT)
+        batch = self._filling.get(tensor.device)
+        if batch is None or batch.nbytes + size > self._limit:
+            batch = self._filling[tensor.device] = _Batch()
+            self._count += 1
+        batch.tensors.append(tensor)
+        batch.nbytes += size
+        self._longest = max(self._longest, batch.nbytes)
+        return partial(self._from_batch, batch, len(batch.tensors) - 1)
+
+    def _one_by_one(self, parts: Sequence[torch.Tensor]) -> Chunks:
+        for part in parts:
+            device = self._device_of(part)
+            with self._pool_for(device).borrowed() as buffer:
+                with device.copying():
+                    on_gpu = row_major_bits(part)
+                    buffer.tensor[: part.nbytes].copy_(on_gpu, non_blocking=True)
+                yield buffer.view[: part.nbytes], on_gpu
+
+    def _from_batch(self, batch: _Batch, number: int) -> Chunks:
+        with batch.lock:
+            if batch.chunks is None:
+                batch.chunks = dict(enumerate(self._together(batch.tensors)))
+        yield batch.chunks.pop(number)
+
+    def _together(self, tensors: Sequence[torch.Tensor]) -> list[tuple[memoryview, torch.Tensor]]:
+        *starts, nbytes = accumulate((align(it.nbytes, _ALIGNMENT) for it in tensors), initial=0)
+        spans = [slice(at, at + it.nbytes) for at, it in zip(starts, tensors, strict=True)]
+        device = self._device_of(tensors[0])
+        with self._pool_for(device).borrowed() as buffer:
+            with device.copying():
+                packed = as_tensor(device.scratch(nbytes))
+                copy_all(
+                    (packed[span].view(tensor.dtype).view(tensor.shape), tensor)
+                    for span, tensor in zip(spans, tensors, strict=True)
+                )
+                buffer.tensor[:nbytes].copy_(packed, non_blocking=True)
+            # Copy it out of the pool, since other threads may write some of these much later.
+            data = memoryview(bytearray(buffer.view[:nbytes]))
+        return [(data[span], packed[span]) for span in spans]
+
+    def _device_of(self, tensor: torch.Tensor) -> Device:
+        return self._job.shared(tensor.device, partial(open_device, tensor.device))
+
+    def _pool_for(self, device: Device) -> Pool:
+        """One pool, made for the first GPU to ask, serves all GPUs."""
+
+        def open_pool() -> Pool:
+            size = min(self._limit, power_of_two_above(self._longest))
+            pool = Pool(self._job, device, size, min(self._count, _BUFFERS))
+            self._job.add_cleanup(pool.close)
+            return pool
+
+        return self._job.shared(Pool, open_pool)

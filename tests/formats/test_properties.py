@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import streamer
-from streamer.formats.safetensors.reader import TORCH_NAMES
+from streamer.formats.safetensors.header import TORCH_NAMES
 from tests.formats.writers import SUMMED, WRITERS, key_for, legacy, pickled, writable
 from tests.rigs.tensors import assert_identical, random_tensor
 

@@ -9,6 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 import streamer
+from streamer.dtypes import UINT8
 from streamer.errors import IntegrityError, StreamerWarning
 from streamer.formats.safetensors import checksums
 from streamer.sources.local import FileSource
@@ -84,11 +85,11 @@ def test_the_checksums_stay_out_of_the_metadata(path):
 def test_the_stored_value_never_changes():
     hasher = checksums.hasher()
     hasher.update(b"abc")
-    value = checksums.encode([checksums.Summed("é", torch.uint8, (3,), hasher.digest())])
+    value = checksums.encode([("é", UINT8, (3,))], [hasher.digest()])
     assert value == "1:7B9Wo8qAPmX3Ct1n7umdlwawWrZzOmGFeK9flIkvOVA="
     for count in range(5):
-        rows = [checksums.Summed(str(n), torch.uint8, (), bytes(16)) for n in range(count)]
-        assert len(checksums.encode(rows)) == checksums.encoded_length(count)
+        rows = [(str(n), UINT8, ()) for n in range(count)]
+        assert len(checksums.encode(rows, [bytes(16)] * count)) == checksums.encoded_length(count)
 
 
 def without_crcs(tensors, path):

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 from tensorizer import EncryptionParams, TensorSerializer
 
+from streamer.dtypes import from_torch
 from streamer.formats.safetensors import checksums
 from tests.rigs.tensors import bits
 
@@ -97,12 +98,13 @@ def plain_safetensors(tensors, path, metadata=None):
 
 
 def summed_safetensors(tensors, path):
-    rows = []
+    rows, digests = [], []
     for name, tensor in tensors.items():
         hasher = checksums.hasher()
         hasher.update(bits(tensor).numpy().data)
-        rows.append(checksums.Summed(name, tensor.dtype, tuple(tensor.shape), hasher.digest()))
-    return plain_safetensors(tensors, path, {checksums.KEY: checksums.encode(rows)})
+        rows.append((name, from_torch(tensor.dtype), tuple(tensor.shape)))
+        digests.append(hasher.digest())
+    return plain_safetensors(tensors, path, {checksums.KEY: checksums.encode(rows, digests)})
 
 
 WRITERS = {

@@ -1,4 +1,4 @@
-"""Running a pickle's opcodes over inert records. Nothing in the file is imported or called.
+"""Running a pickle's opcodes over inert data. Nothing in the file is imported or called.
 
 Python's own unpickler is no use here even with `find_class` replaced: a few bytes can make it
 allocate gigabytes, or hash nested tuples until the C stack overflows. This one hashes nothing
@@ -6,6 +6,7 @@ that the file builds.
 """
 
 import struct
+from collections.abc import Callable
 from typing import Any, Protocol
 
 _PAUSE_EVERY = 1 << 14
@@ -13,16 +14,21 @@ _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
 _F64 = struct.Struct(">d").unpack_from
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
-# Opcodes followed by a length of this many bytes, and then that many more.
-_TEXTS = {0x8C: 1, ord("X"): 4, 0x8D: 8}
-_OLD_TEXTS = {ord("U"): 1, ord("T"): 4}
-_BYTES = {ord("C"): 1, ord("B"): 4, 0x8E: 8, 0x96: 8}
-_LONGS = {0x8A: 1, 0x8B: 4}
-_WIDTHS = _TEXTS | _OLD_TEXTS | _BYTES | _LONGS
+# For the opcodes of strings, bytes and long integers: the width of their length, and a decoder.
+_SIZED: dict[int, tuple[int, Callable[[bytes], object]]] = {
+    code: (width, decode)
+    for widths, decode in (
+        ({0x8C: 1, 0x8D: 8}, lambda raw: raw.decode("utf-8", "surrogatepass")),
+        ({0x55: 1, 0x54: 4}, lambda raw: raw.decode("utf-8", "surrogateescape")),  # Python 2's str.
+        ({0x43: 1, 0x42: 4, 0x8E: 8, 0x96: 8}, lambda raw: raw),
+        ({0x8A: 1, 0x8B: 4}, lambda raw: int.from_bytes(raw, "little", signed=True)),
+    )
+    for code, width in widths.items()
+}
 
 
 class PickleError(ValueError):
-    pass
+    """The pickle is not valid."""
 
 
 class UnfinishedError(PickleError):
@@ -46,8 +52,8 @@ class Vocabulary(Protocol):
     def find(self, name: str) -> object: ...
     def call(self, function: object, arguments: tuple[Any, ...]) -> object: ...
     def persistent(self, identity: object) -> object: ...
-    def spend(self, steps: int) -> None:
-        """Told of the opcodes run since the last call. May raise to stop them."""
+    def count_steps(self, steps: int) -> None:
+        """Called with the number of opcodes run since the last call. It may raise to stop them."""
 
 
 def unpickle(data: bytes, position: int, vocabulary: Vocabulary) -> tuple[object, int]:
@@ -107,42 +113,38 @@ def unpickle(data: bytes, position: int, vocabulary: Vocabulary) -> tuple[object
                     position += 4
                 elif code == 0x94:  # MEMOIZE
                     memo[len(memo)] = stack[-1]
-                elif code in b"eu1\x90\x91":
+                elif code in b"eu1\x90\x91":  # POP_MARK and ADDITEMS drop their nameless items.
                     items, stack = stack, outer.pop()
-                    _close_mark(code, stack, items)
+                    if code == 0x65:  # APPENDS
+                        _append(stack[-1], items)
+                    elif code == 0x75:  # SETITEMS
+                        if len(items) % 2:
+                            raise PickleError("a key has no value")
+                        _typed(stack[-1], Node).pairs += items
+                    elif code == 0x91:  # FROZENSET
+                        stack.append(Node())
                 elif code == 0x2E:  # STOP
                     if outer or len(stack) != 1:
                         raise PickleError(f"it stops early, at byte {position}")
                     return stack[0], position
                 else:
                     position = _step(code, data, position, stack, vocabulary)
-            vocabulary.spend(_PAUSE_EVERY)
+            vocabulary.count_steps(_PAUSE_EVERY)
     except (IndexError, KeyError, struct.error, UnicodeDecodeError):
         if position + 8 > len(data):
             raise UnfinishedError("it ends early") from None
         raise PickleError(f"it makes no sense at byte {position}") from None
 
 
-def _close_mark(code: int, stack: list[Any], items: list[Any]) -> None:
-    if code == 0x65:  # APPENDS
-        _append(stack[-1], items)
-    elif code == 0x75:  # SETITEMS
-        if len(items) % 2:
-            raise PickleError("a key has no value")
-        _typed(stack[-1], Node).pairs += items
-    elif code == 0x91:  # FROZENSET
-        stack.append(Node())
-    # POP_MARK drops the items, and so does ADDITEMS: a set's members have no names.
-
-
 def _step(code: int, data: bytes, position: int, stack: list[Any], vocabulary: Vocabulary) -> int:
     """Run one of the rarer opcodes, and return the position after it."""
-    if width := _WIDTHS.get(code):
+    if code in _SIZED:
+        width, decode = _SIZED[code]
         start = position + width
         position = start + int.from_bytes(data[position:start], "little")
         if position > len(data):
             raise UnfinishedError("it ends inside a value")
-        stack.append(_value(code, data[start:position]))
+        stack.append(decode(data[start:position]))
         return position
     match bytes([code]):
         case b"\x80":  # PROTO
@@ -184,14 +186,6 @@ def _step(code: int, data: bytes, position: int, stack: list[Any], vocabulary: V
         case _:
             raise PickleError(f"it has the unsupported opcode {code:#04x} at byte {position - 1}")
     return position
-
-
-def _value(code: int, raw: bytes) -> object:
-    if code in _TEXTS:
-        return raw.decode("utf-8", "surrogatepass")
-    if code in _OLD_TEXTS:  # Python 2's, which may be text or not.
-        return raw.decode("utf-8", "surrogateescape")
-    return int.from_bytes(raw, "little", signed=True) if code in _LONGS else raw
 
 
 def _line(data: bytes, position: int) -> tuple[str, int]:

@@ -1,71 +1,52 @@
-"""What the globals in torch's pickles stand for: an allow-list of records, none of them code."""
+"""What the globals in torch's pickles stand for: an allow-list of plain data, and never code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from streamer.dtypes import CASTABLE, DTYPES, UINT8, DType, dtype_named
-from streamer.formats.elements import Change
-from streamer.formats.limits import (
-    MAX_RANK,
-    MAX_TENSORS,
-    PICKLE_STEPS,
-    PICKLE_STEPS_PER_TENSOR,
-    is_shape,
-    past_limit,
-)
+from streamer.formats.decoded import Fixup
+from streamer.formats.limits import MAX_RANK, MAX_TENSORS, is_shape, past_limit
 from streamer.regions import View
 from streamer.runtime.job import Job
 from streamer.sources.base import Source
 
 from .unpickler import Node, PickleError
 
-_STORAGE_DTYPES = {
-    "torch.storage.UntypedStorage": UINT8,
-    **{
-        f"{module}.{name}Storage": DTYPES[dtype]
-        for module in ("torch", "torch.cuda")
-        for name, dtype in {
-            "Float": "float32",
-            "Double": "float64",
-            "Half": "float16",
-            "BFloat16": "bfloat16",
-            "Long": "int64",
-            "Int": "int32",
-            "Short": "int16",
-            "Char": "int8",
-            "Byte": "uint8",
-            "Bool": "bool",
-            "ComplexFloat": "complex64",
-            "ComplexDouble": "complex128",
-            # Only so that a quantized tensor gets as far as being refused by name.
-            "QInt8": "uint8",
-            "QUInt8": "uint8",
-            "QInt32": "int32",
-            "QUInt4x2": "uint8",
-            "QUInt2x4": "uint8",
-        }.items()
-    },
+STORAGE_CLASSES = {
+    "float32": "FloatStorage",
+    "float64": "DoubleStorage",
+    "float16": "HalfStorage",
+    "bfloat16": "BFloat16Storage",
+    "int64": "LongStorage",
+    "int32": "IntStorage",
+    "int16": "ShortStorage",
+    "int8": "CharStorage",
+    "uint8": "ByteStorage",
+    "bool": "BoolStorage",
+    "complex64": "ComplexFloatStorage",
+    "complex128": "ComplexDoubleStorage",
+}
+# Listed only so that a quantized tensor gets as far as being refused by name.
+_QUANTIZED = [("uint8", f"Q{name}Storage") for name in ("Int8", "UInt8", "UInt4x2", "UInt2x4")]
+_STORAGE_DTYPES = {"torch.storage.UntypedStorage": UINT8} | {
+    f"{module}.{name}": DTYPES[dtype]
+    for module in ("torch", "torch.cuda")
+    for dtype, name in (*STORAGE_CLASSES.items(), *_QUANTIZED, ("int32", "QInt32Storage"))
 }
 _REBUILD = "torch._utils._rebuild_"
 _FROM_TYPE = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
 _TENSOR_VERSIONS = {f"{_REBUILD}tensor": 1, f"{_REBUILD}tensor_v2": 2, f"{_REBUILD}tensor_v3": 3}
 _PARAMETERS = (f"{_REBUILD}parameter", f"{_REBUILD}parameter_with_state")
 _ORDERED_DICT = "collections.OrderedDict"
-_ALLOWED = {
-    *_STORAGE_DTYPES,
-    *_FROM_TYPE,
-    *_TENSOR_VERSIONS,
-    *_PARAMETERS,
-    _ORDERED_DICT,
+_BUILTINS = ("set", "frozenset", "bytearray", "bytes", "complex", "dict", "list")
+_ALLOWED = {*_STORAGE_DTYPES, *_FROM_TYPE, *_TENSOR_VERSIONS, *_PARAMETERS, _ORDERED_DICT} | {
     *("torch.Tensor", "torch.nn.parameter.Parameter", "torch.Size", "torch.device"),
     *("collections.Counter", "collections.defaultdict", "_codecs.encode"),
-    *(
-        f"{module}.{name}"
-        for module in ("builtins", "__builtin__")
-        for name in ("set", "frozenset", "bytearray", "bytes", "complex", "dict", "list")
-    ),
+    *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in _BUILTINS),
 }
-_PLAIN = Change()
+_PLAIN = Fixup()
+_MAX_STEPS = 4_000_000
+_MAX_STEPS_PER_TENSOR = 64  # torch spends about 30.
 
 
 @dataclass(slots=True)
@@ -88,33 +69,33 @@ class Tensor:
     dtype: DType
     shape: tuple[int, ...]
     nbytes: int
-    """How much of the storage it holds on to: all its whole elements, or none if it is empty."""
+    """The bytes of its storage's whole elements, or 0 if the tensor is empty."""
     view: View | None
-    change: Change
+    fixup: Fixup
 
 
+@dataclass
 class TorchVocabulary:
-    def __init__(self, job: Job, source: Source) -> None:
-        self.foreign: dict[str, None] = {}
-        """The globals that are not on the list, in order."""
-        self.storages: dict[str, Storage] = {}
-        self.tensors = 0
-        self._job = job
-        self._source = source
-        self._steps = 0
+    job: Job
+    source: Source
+    foreign: dict[str, None] = field(default_factory=dict)
+    """The globals that are not on the list, in order."""
+    storages: dict[str, Storage] = field(default_factory=dict)
+    tensors: int = 0
+    _steps: int = 0
 
-    def spend(self, steps: int) -> None:
-        self._job.raise_if_cancelled()
+    def count_steps(self, steps: int) -> None:
+        self.job.raise_if_cancelled()
         self._steps += steps
-        if self._steps > (limit := PICKLE_STEPS + PICKLE_STEPS_PER_TENSOR * self.tensors):
-            raise past_limit(self._source, "its pickle's opcode count", None, limit)
+        if self._steps > (limit := _MAX_STEPS + _MAX_STEPS_PER_TENSOR * self.tensors):
+            raise past_limit(self.source, "its pickle's opcode count", limit)
 
     def find(self, name: str) -> object:
         if name.startswith("torch.") and (dtype := dtype_named(name)):
             return dtype
         if name not in _ALLOWED:
             self.foreign[name] = None
-            self.spend(len(name))
+            self.count_steps(len(name))
         return Global(name)
 
     def persistent(self, identity: object) -> object:
@@ -146,7 +127,7 @@ class TorchVocabulary:
         if version := _TENSOR_VERSIONS.get(name):
             self.tensors += 1
             if self.tensors > MAX_TENSORS:
-                raise past_limit(self._source, "its tensor count", None, MAX_TENSORS)
+                raise past_limit(self.source, "its tensor count", MAX_TENSORS)
             return _tensor(version, arguments)
         if name in _PARAMETERS and arguments and type(arguments[0]) in (Tensor, Node):
             return arguments[0]
@@ -155,17 +136,12 @@ class TorchVocabulary:
     def _ordered_dict(self, arguments: tuple[Any, ...]) -> Node:
         node = Node()
         if arguments and type(arguments[0]) is list:  # As Python 2 wrote it.
-            self.spend(len(arguments[0]))
+            self.count_steps(len(arguments[0]))
             for pair in arguments[0]:
                 if type(pair) not in (list, tuple) or len(pair) != 2:
                     raise PickleError("an OrderedDict is malformed")
                 node.pairs += pair
         return node
-
-
-def is_other_tensor(node: Node) -> bool:
-    """Whether it is a sparse, quantized, nested, meta or wrapper tensor."""
-    return node.kind.startswith("torch.") and "._rebuild_" in node.kind
 
 
 def _window(rest: list[Any], count: int) -> tuple[int, int] | None:
@@ -204,22 +180,20 @@ def _tensor(version: int, arguments: tuple[Any, ...]) -> Tensor:
     if last >= count or base + last >= whole:
         raise PickleError(f"a tensor reaches element {last} of a storage that has {count}")
     view = None if contiguous and dense == whole else View(base + offset, stride)
-    change = _change(arguments[fixed], dtype) if len(arguments) > fixed else _PLAIN
-    return Tensor(storage, dtype, tuple(shape), whole * dtype.itemsize, view, change)
+    fixup = _fixup(arguments[fixed], dtype) if len(arguments) > fixed else _PLAIN
+    return Tensor(storage, dtype, tuple(shape), whole * dtype.itemsize, view, fixup)
 
 
-def _change(metadata: object, dtype: DType) -> Change:
+def _fixup(metadata: object, dtype: DType) -> Fixup:
     """torch conjugates and negates lazily, by a bit that it saves beside the unchanged bytes."""
     if metadata is None:
         return _PLAIN
     if type(metadata) is not Node or len(metadata.pairs) > 4:
         raise PickleError("a tensor's metadata is malformed")
-    bits = set()
-    for key, value in zip(metadata.pairs[::2], metadata.pairs[1::2], strict=True):
-        if key not in ("conj", "neg") or value not in (True, False):
-            raise PickleError("a tensor has metadata other than the conj and neg bits")
-        if value:
-            bits.add(key)
+    pairs = list(zip(metadata.pairs[::2], metadata.pairs[1::2], strict=True))
+    if any(key not in ("conj", "neg") or value not in (True, False) for key, value in pairs):
+        raise PickleError("a tensor has metadata other than the conj and neg bits")
+    bits = {key for key, value in pairs if value}
     if bits and not dtype.is_complex and ("conj" in bits or dtype not in CASTABLE):
         raise PickleError(f"a tensor of {dtype} has a conj or neg bit")
-    return Change(conjugate="conj" in bits, negate="neg" in bits)
+    return Fixup(conjugate="conj" in bits, negate="neg" in bits)

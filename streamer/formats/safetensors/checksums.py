@@ -8,26 +8,17 @@ import base64
 import json
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import NamedTuple
 
-from streamer.dtypes import DType
 from streamer.errors import IntegrityError, quote
 from streamer.formats.index import Checksum, Hasher, TensorEntry
 from streamer.sources.base import Source
+
+from .header import Description
 
 KEY = "streamer.checksums"
 ALGORITHM = "XXH3-128"
 PREFIX = "1:"
 DIGEST_BYTES = 16
-
-
-class Summed(NamedTuple):
-    """A tensor as torch sees it, with the digest of its bytes in the file."""
-
-    name: str
-    dtype: DType
-    shape: tuple[int, ...]
-    digest: bytes
 
 
 def hasher() -> Hasher:
@@ -41,14 +32,14 @@ def encoded_length(count: int) -> int:
     return len(PREFIX) + -(-(count + 1) * DIGEST_BYTES // 3) * 4
 
 
-def encode(tensors: Iterable[Summed]) -> str:
-    ordered = sorted(tensors, key=attrgetter("name"))
-    digests = b"".join([_table_digest(ordered), *(tensor.digest for tensor in ordered)])
-    return PREFIX + base64.b64encode(digests).decode()
+def encode(tensors: Sequence[Description], digests: Sequence[bytes]) -> str:
+    order = sorted(range(len(tensors)), key=lambda number: tensors[number][0])
+    table = _table_digest(tensors[number] for number in order)
+    return PREFIX + base64.b64encode(b"".join([table, *(digests[n] for n in order)])).decode()
 
 
 def checks_for(source: Source, value: str, entries: Sequence[TensorEntry]) -> list[Checksum]:
-    """None if there is no value, or only one of a later version."""
+    """Empty if there is no value, or one of a later version."""
     if not value.startswith(PREFIX):
         return []
     ordered = sorted(entries, key=attrgetter("name"))
@@ -57,7 +48,7 @@ def checks_for(source: Source, value: str, entries: Sequence[TensorEntry]) -> li
     except ValueError:
         digests = b""
     each = [digests[at : at + DIGEST_BYTES] for at in range(0, len(digests), DIGEST_BYTES)]
-    if len(each) != len(ordered) + 1 or each[0] != _table_digest(ordered):
+    if len(each) != len(ordered) + 1 or each[0] != _table_digest(e[:3] for e in ordered):
         raise IntegrityError(
             f"{source.name}: its checksums are not for the names, dtypes and shapes in its header, "
             "so it is damaged or another tool has edited it; fetch or save it again",
@@ -71,8 +62,7 @@ def checks_for(source: Source, value: str, entries: Sequence[TensorEntry]) -> li
     ]
 
 
-def _table_digest(ordered: Iterable[Summed | TensorEntry]) -> bytes:
-    table = hasher()
-    rows = [[tensor.name, tensor.dtype.name, tensor.shape] for tensor in ordered]
+def _table_digest(ordered: Iterable[Description]) -> bytes:
+    table, rows = hasher(), [(name, dtype.name, shape) for name, dtype, shape in ordered]
     table.update(memoryview(json.dumps(rows, separators=(",", ":")).encode()))
     return table.digest()

@@ -64,7 +64,7 @@ class HubCache:
     def has_weights(self, commit: str) -> bool:
         """Whether the snapshot has any weights. Many hold only a config or a tokenizer."""
         files = (self._folder / "snapshots" / commit).rglob("*")
-        return any(file.name.endswith(WEIGHT_SUFFIXES) for file in files)
+        return any(file.name.endswith(tuple(WEIGHT_SUFFIXES)) for file in files)
 
     def blob(self, digest: str) -> Path | None:
         """A file with these contents, from whichever commit."""

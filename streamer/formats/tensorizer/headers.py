@@ -1,21 +1,23 @@
-"""Pure: the records of a `.tensors` file. Bad bytes raise `ValueError` or `struct.error`."""
+"""Pure: a file's index and tensor headers. Bad bytes raise `ValueError` or `struct.error`."""
 
 import json
+import struct
 from functools import lru_cache
 from typing import NamedTuple
 
 from streamer.dtypes import DType, dtype_named
 from streamer.errors import quote
 from streamer.formats.limits import MAX_NESTING, MAX_RANK, is_shape
-from streamer.formats.reading import Fields
+from streamer.formats.parsing import Cursor
 
+MAGIC = b"|TZR|"
+FILE_HEADER = struct.Struct("<5sI32sQ8xQQ")  # Magic, version, flags, bytes, tensors, index size.
+ENCRYPTED, VERSIONED = 1, 2
+END_MARK_BYTES = 8
 CRC32, SHA256 = 0, 1
-MAC_BYTES = 16
-NONCE_BYTES = 24
-
-_DIGEST_BYTES = {CRC32: 4, SHA256: 32}
-_DERIVATION, _CHUNKED, _WHOLE = 1, 2, 3
-_NUMPY_NAMES = {
+DERIVATION, CHUNKED, WHOLE = 1, 2, 3
+KEY_BYTES, MAC_BYTES, NONCE_BYTES = 32, 16, 24
+NUMPY_NAMES = {
     "b1": "bool",
     **{f"i{n}": f"int{8 * n}" for n in (1, 2, 4, 8)},
     **{f"u{n}": f"uint{8 * n}" for n in (1, 2, 4, 8)},
@@ -39,29 +41,29 @@ class Row(NamedTuple):
     """Its type, name, dtype and shape, as its own header must repeat them."""
 
 
-class Derivation(NamedTuple):
-    """Argon2id's inputs, but for the passphrase."""
-
-    passes: int
-    memory: int
-    salt: bytes
+Derivation = tuple[int, int, bytes]  # Argon2id's passes, memory and salt.
 
 
-class Cipher(NamedTuple):
+class Encryption(NamedTuple):
     derivation: Derivation | None
     chunk_bytes: int
     nonce: bytes
     macs: bytes
 
 
-class Header(NamedTuple):
+class TensorHeader(NamedTuple):
     digests: dict[int, bytes]
     hashed: bytes
     """What the digests cover before the tensor's plain bytes."""
-    cipher: Cipher | None
+    encryption: Encryption | None
 
 
-def parse_row(fields: Fields, versioned: bool) -> Row:
+def chunk_nonce(first: bytes, number: int) -> bytes:
+    counted = (int.from_bytes(first, "little") + number) % 256**NONCE_BYTES
+    return counted.to_bytes(NONCE_BYTES, "little")
+
+
+def parse_row(fields: Cursor, versioned: bool) -> Row:
     version = fields.number(4) if versioned else 1
     if not 1 <= version <= 5:
         raise ValueError(f"an index entry has the unknown version {version}")
@@ -77,61 +79,59 @@ def parse_row(fields: Fields, versioned: bool) -> Row:
     if dtype is None:
         shown = quote(code[:-1].decode(errors="replace"))
         raise ValueError(f"tensor {quote(name)} has the dtype {shown}, which this torch lacks")
-    data = fields.data
-    description = (
-        data[middle : middle + 1] + data[start:middle] + data[middle + 1 : fields.position - 24]
-    )
+    data, stop = fields.data, fields.position - 24
+    description = data[middle : middle + 1] + data[start:middle] + data[middle + 1 : stop]
     return Row(name, dtype, tuple(shape), code[:1] == b">", header, offset, nbytes, description)
 
 
-def parse_header(data: bytes, row: Row, encrypted: bool) -> Header:
-    fields = Fields(data)
+def parse_header(data: bytes, row: Row, encrypted: bool) -> TensorHeader:
+    fields = Cursor(data)
     size, _ = fields.unpack("<QH")
     if size != len(data) or fields.take(len(row.description)) != row.description:
         raise ValueError("it disagrees with the index")
-    block = Fields(fields.sized(2))
+    block = Cursor(fields.sized(2))
     hashed = bytearray(data[: fields.position])
     digests = {}
     for _ in range(block.number(1)):
         kind, digest = block.number(1), block.sized(1)
-        if _DIGEST_BYTES.get(kind) != len(digest) or kind in digests:
+        if {CRC32: 4, SHA256: 32}.get(kind) != len(digest) or kind in digests:
             raise ValueError(f"it has an unknown hash of kind {kind} and {len(digest)} bytes")
         digests[kind] = digest[::-1] if kind == CRC32 else digest
         end = fields.position - len(block.data) + block.position
         hashed[end - len(digest) : end] = bytes(len(digest))
-    cipher = _cipher(Fields(fields.sized(8)), row.nbytes) if encrypted else None
+    encryption = _encryption(Cursor(fields.sized(8)), row.nbytes) if encrypted else None
     if block.position != len(block.data) or fields.number(8) != row.nbytes:
         raise ValueError("its lengths disagree with the index")
     if fields.position != size:
         raise ValueError(f"it has {size - fields.position} bytes to spare")
-    return Header(digests, bytes(hashed) + data[-8:], cipher)
+    return TensorHeader(digests, bytes(hashed) + data[-8:], encryption)
 
 
-def _cipher(block: Fields, nbytes: int) -> Cipher | None:
+def _encryption(block: Cursor, nbytes: int) -> Encryption | None:
     if not nbytes:
         return None
-    records = [Fields(block.sized(8)) for _ in range(block.number(2))]
-    by_kind = {record.number(2): record for record in records}
-    derivation = _derivation(by_kind.pop(_DERIVATION)) if _DERIVATION in by_kind else None
-    if list(by_kind) == [_WHOLE]:
-        record = by_kind[_WHOLE]
-        return Cipher(derivation, nbytes, record.take(NONCE_BYTES), record.take(MAC_BYTES))
-    if list(by_kind) != [_CHUNKED]:
+    fields = [Cursor(block.sized(8)) for _ in range(block.number(2))]
+    by_kind = {field.number(2): field for field in fields}
+    derivation = _derivation(by_kind.pop(DERIVATION)) if DERIVATION in by_kind else None
+    if list(by_kind) == [WHOLE]:
+        field = by_kind[WHOLE]
+        return Encryption(derivation, nbytes, field.take(NONCE_BYTES), field.take(MAC_BYTES))
+    if list(by_kind) != [CHUNKED]:
         raise ValueError("it names no known cipher")
-    chunk_bytes, nonce, count = by_kind[_CHUNKED].unpack(f"<Q{NONCE_BYTES}sQ")
+    chunk_bytes, nonce, count = by_kind[CHUNKED].unpack(f"<Q{NONCE_BYTES}sQ")
     if count == 1:
         chunk_bytes = nbytes
     elif chunk_bytes < 1024 or count != -(-nbytes // chunk_bytes):
         raise ValueError(f"{count} chunks of {chunk_bytes} bytes do not make {nbytes}")
-    return Cipher(derivation, chunk_bytes, nonce, by_kind[_CHUNKED].take(count * MAC_BYTES))
+    return Encryption(derivation, chunk_bytes, nonce, by_kind[CHUNKED].take(count * MAC_BYTES))
 
 
-def _derivation(record: Fields) -> Derivation:
-    method, passes, memory, algorithm = record.unpack("<HQQi")
-    salt = record.sized(2)
+def _derivation(field: Cursor) -> Derivation:
+    method, passes, memory, algorithm = field.unpack("<HQQi")
+    salt = field.sized(2)
     if (method, algorithm, len(salt)) != (1, 2, 16) or not passes or memory < 8192:
         raise ValueError("its key derivation is not Argon2id")
-    return Derivation(passes, memory, salt)
+    return passes, memory, salt
 
 
 def _name(raw: bytes) -> str:
@@ -146,11 +146,11 @@ def _name(raw: bytes) -> str:
 
 @lru_cache(64)
 def _dtype(code: bytes) -> DType | None:
-    """From numpy's spelling, which torch's follows where numpy lacks the type."""
+    """The code is numpy's. For a type that numpy lacks, torch's name follows it."""
     numpy, _, opaque = code.decode(errors="replace").partition("\0")
     if numpy[:1] not in ("<", ">", "|"):
         return None
     if not opaque:
-        return dtype_named(_NUMPY_NAMES.get(numpy[1:], ""))
+        return dtype_named(NUMPY_NAMES.get(numpy[1:], ""))
     dtype = dtype_named(opaque)
     return dtype if dtype and numpy[1:] == f"V{dtype.itemsize}" else None

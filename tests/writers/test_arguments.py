@@ -8,7 +8,7 @@ import torch
 import streamer
 from streamer.errors import OptionError, StreamerWarning
 from tests.rigs.tensors import assert_identical
-from tests.writing.readers import read, read_pt, read_tensorizer
+from tests.writers.readers import read, read_pt, read_tensorizer
 
 ONE = {"a": torch.ones(2)}
 

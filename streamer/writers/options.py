@@ -4,23 +4,20 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from streamer.config import Config
+from streamer.config import Config, parse_config
 from streamer.errors import OptionError, quote, quote_all
+from streamer.formats.tensorizer.headers import KEY_BYTES
 from streamer.sources import local_path
-from streamer.units import parse_size
+from streamer.units import PAGE, MiB, parse_size
 from streamer.urls import redact, scheme_of
-
-from .encryption import check_key
 
 _BY_SUFFIX = {
     ".safetensors": "safetensors",
     ".tensors": "tensorizer",
     **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "pt"),
 }
-_BY_NAME = {suffix[1:]: format for suffix, format in _BY_SUFFIX.items()} | {
-    "tensorizer": "tensorizer",
-    "torch": "pt",
-}
+_BY_NAME = {suffix[1:]: format for suffix, format in _BY_SUFFIX.items()}
+_BY_NAME |= {"tensorizer": "tensorizer", "torch": "pt"}
 _IN_FOLDER = {
     "safetensors": "model.safetensors",
     "tensorizer": "model.tensors",
@@ -29,7 +26,7 @@ _IN_FOLDER = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class SaveOptions:
     path: str
     """An absolute path or an S3 URL: of the file, or of the one that shards are named after."""
     into_folder: bool
@@ -47,16 +44,20 @@ class Request:
     def remote(self) -> bool:
         return scheme_of(self.path) is not None
 
+    @property
+    def chunk_bytes(self) -> int:
+        """The most that is moved at once. Whole pages, so that a chunk holds whole elements."""
+        return max(min(8 * MiB, self.config.staging_bytes // 16) // PAGE, 1) * PAGE
 
-def parse_request(
+
+def parse_options(
     destination: str | os.PathLike[str],
-    *,
-    format: str | None = None,
-    metadata: Mapping[str, str] | None = None,
-    key: str | bytes | None = None,
-    shard_bytes: int | str | None = None,
-    config: Config | None = None,
-) -> Request:
+    format: str | None,
+    metadata: Mapping[str, str] | None,
+    key: str | bytes | None,
+    shard_bytes: int | str | None,
+    config: Config | None,
+) -> SaveOptions:
     path = _parse_path(destination)
     by_suffix = _BY_SUFFIX.get(os.path.splitext(path)[1].lower())
     into_folder = (
@@ -64,7 +65,7 @@ def parse_request(
     )
     format = _parse_format(path, format, "safetensors" if into_folder else by_suffix)
     if key is not None:
-        check_key(key)
+        _check_key(key)
     for option, given, only in (
         ("metadata", bool(metadata), "safetensors"),
         ("shard_bytes", shard_bytes is not None, "safetensors"),
@@ -72,16 +73,14 @@ def parse_request(
     ):
         if given and format != only:
             raise OptionError(f"{path} would be {format}, but {option} needs {only}; change one")
-    if config is not None and not isinstance(config, Config):
-        raise OptionError(f"config must be a streamer.Config, not {type(config).__name__}")
-    return Request(
+    return SaveOptions(
         path=f"{path.rstrip('/')}/{_IN_FOLDER[format]}" if into_folder else path,
         into_folder=into_folder,
         format=format,
         metadata=_parse_metadata({} if metadata is None else metadata),
         key=key,
         shard_bytes=None if shard_bytes is None else _parse_shard_bytes(shard_bytes),
-        config=config or Config(),
+        config=parse_config(config),
     )
 
 
@@ -136,3 +135,14 @@ def _parse_shard_bytes(value: int | str) -> int:
     if type(nbytes) is not int or nbytes < 1:
         raise OptionError(f"shard_bytes must be a positive size, not {quote(value)}")
     return nbytes
+
+
+def _check_key(key: object) -> None:
+    if not isinstance(key, str | bytes) or not key:
+        raise OptionError("key must be a passphrase (str) or a raw key (bytes), and not empty")
+    if isinstance(key, bytes) and len(key) != KEY_BYTES:
+        raise OptionError(
+            f"a raw key has {KEY_BYTES} bytes, not {len(key)}; pass a passphrase as a str"
+        )
+    if isinstance(key, str) and any("\ud800" <= letter <= "\udfff" for letter in key):
+        raise OptionError("the passphrase is not valid Unicode; check its encoding")

@@ -14,7 +14,7 @@ from streamer.errors import DeniedError, NotFoundError
 from streamer.units import GiB, MiB
 from streamer.writers.s3 import part_size
 from tests.rigs.tensors import assert_identical, random_tensor, small_model
-from tests.writing.readers import each_format, read, read_tensorizer
+from tests.writers.readers import each_format, read, read_tensorizer
 
 SMALL_PARTS = streamer.Config(chunk_bytes=MiB, staging_bytes=20 * MiB, retries=2)
 LARGE = small_model() | {"wide": random_tensor((3 * MiB + 1,), torch.float32)}

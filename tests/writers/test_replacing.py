@@ -17,7 +17,7 @@ import streamer
 from streamer.errors import DeadlineError, OptionError, StreamerWarning
 from tests.rigs.processes import run_python
 from tests.rigs.tensors import assert_identical, small_model, write_sharded
-from tests.writing.readers import each_format, read
+from tests.writers.readers import each_format, read
 
 OLD, NEW = small_model(1, layers=2, width=64), small_model(2, layers=2, width=64)
 SHARD = 30_000

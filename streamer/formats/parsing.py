@@ -1,18 +1,21 @@
-"""What the formats share: the caller's wishes, and ways to read headers."""
+"""What the formats share: the context of a load, and ways to read and check headers."""
 
 import struct
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from streamer.errors import FormatError
 from streamer.runtime.job import Job
 from streamer.sources.base import Reader, Source
 from streamer.units import KiB, MiB
 
-Span = tuple[int, int]
-"""An offset and a length."""
+T = TypeVar("T")
+R = TypeVar("R")
+Span = tuple[int, int]  # An offset and a length.
 
 _CONCURRENCY = 64
 _LONGEST_GAP = 32 * KiB
@@ -20,20 +23,37 @@ _LONGEST_RUN = MiB
 
 
 @dataclass(frozen=True)
-class Reading:
+class Context:
+    """What a format may know of the load that it indexes a file for."""
+
     job: Job
+    open_siblings: Callable[[Sequence[str]], list[Source]]
+    """Opens more files, by their paths in this file's folder, and adds them to `Index.files`."""
     verify: bool = False
     key: str | bytes | None = field(default=None, repr=False)
     headers_only: bool = False
     """No tensor will be read, so an encrypted file needs no key."""
 
 
-class Fields:
-    """Takes little-endian fields from a record in turn. Raises `struct.error` past its end."""
+class Crc32:
+    """A `Hasher`. Its digest is big-endian, so that it prints as other tools print it."""
 
-    def __init__(self, data: bytes, position: int = 0) -> None:
-        self.data = data
-        self.position = position
+    def __init__(self, data: bytes = b"") -> None:
+        self.value = zlib.crc32(data)
+
+    def update(self, data: memoryview, /) -> None:
+        self.value = zlib.crc32(data, self.value)
+
+    def digest(self) -> bytes:
+        return self.value.to_bytes(4, "big")
+
+
+@dataclass(slots=True)
+class Cursor:
+    """Takes little-endian fields from bytes in turn. Raises `struct.error` past their end."""
+
+    data: bytes
+    position: int = 0
 
     def take(self, nbytes: int) -> bytes:
         start, self.position = self.position, self.position + nbytes
@@ -52,21 +72,30 @@ class Fields:
         return struct.unpack(layout, self.take(struct.calcsize(layout)))
 
 
-def gather(job: Job, source: Source, spans: Sequence[Span]) -> list[bytes]:
-    """Read many small parts, which are in order and lie apart within the file.
-
-    Neighbours share a request, and the requests run at once.
-    """
+def read_spans(job: Job, source: Source, spans: Sequence[Span]) -> list[bytes]:
+    """Read many small parts, in file order and apart. Neighbours share a request."""
     runs: list[list[Span]] = []
     for span in spans:
-        if runs and (source.sequential or _continues(runs[-1], span)):
+        near = runs and span[0] - sum(runs[-1][-1]) <= _LONGEST_GAP
+        if runs and (source.sequential or (near and sum(span) - runs[-1][0][0] <= _LONGEST_RUN)):
             runs[-1].append(span)
         else:
             runs.append([span])
-    if len(runs) <= 1:
-        return [part for run in runs for part in _read_run(job, source, run)]
-    pool = job.shared(gather, lambda: _open_pool(job))
-    return [part for parts in pool.map(lambda r: _read_run(job, source, r), runs) for part in parts]
+    return [part for run in map_io(job, partial(_read_run, job, source), runs) for part in run]
+
+
+def map_io(job: Job, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`Job.map` for a worker thread: the calls run at once, and the first failure stops the job."""
+    if len(items) <= 1:
+        return list(map(function, items))
+    pool = job.shared(map_io, lambda: ThreadPoolExecutor(_CONCURRENCY, "streamer-headers"))
+    job.add_cleanup(pool.shutdown)
+    futures = [pool.submit(function, item) for item in items]
+    for future in as_completed(futures):
+        if error := future.exception():
+            job.abort(error)
+    job.raise_if_cancelled()
+    return [future.result() for future in futures]
 
 
 def take(reader: Reader, nbytes: int) -> bytearray:
@@ -89,10 +118,6 @@ def truncated(source: Source, expected: int) -> FormatError:
     )
 
 
-def _continues(run: list[Span], span: Span) -> bool:
-    return span[0] - sum(run[-1]) <= _LONGEST_GAP and sum(span) - run[0][0] <= _LONGEST_RUN
-
-
 def _read_run(job: Job, source: Source, run: list[Span]) -> list[bytes]:
     job.raise_if_cancelled()
     start, stop = run[0][0], sum(run[-1])
@@ -106,9 +131,3 @@ def _read_run(job: Job, source: Source, run: list[Span]) -> list[bytes]:
             parts.append(bytes(take(reader, nbytes)))
             start = offset + nbytes
     return parts
-
-
-def _open_pool(job: Job) -> ThreadPoolExecutor:
-    pool = ThreadPoolExecutor(_CONCURRENCY, "streamer-headers")
-    job.add_cleanup(lambda: pool.shutdown(cancel_futures=True))
-    return pool

@@ -13,10 +13,10 @@ from tensorizer import CryptographyError, TensorDeserializer, TensorSerializer
 from tensorizer.serialization import HashMismatchError
 
 import streamer
-from streamer.formats.safetensors.reader import TORCH_NAMES
+from streamer.formats.safetensors.header import TORCH_NAMES
 from streamer.writers import disk
 from tests.rigs.tensors import assert_identical, random_tensor
-from tests.writing.readers import (
+from tests.writers.readers import (
     awkward_tensors,
     each_format,
     read,

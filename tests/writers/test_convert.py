@@ -13,7 +13,7 @@ from streamer.units import MiB
 from streamer_app.cli import cli
 from tests.rigs.processes import run_python
 from tests.rigs.tensors import assert_identical, cast, write, write_sharded, write_sparse
-from tests.writing.readers import SUFFIXES, awkward_tensors, each_format, read, read_tensorizer
+from tests.writers.readers import SUFFIXES, awkward_tensors, each_format, read, read_tensorizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nothing to verify")
 

@@ -16,11 +16,10 @@ from hypothesis import strategies as st
 import streamer
 from streamer.devices import cufile, gds
 from streamer.devices.gds import PAGE
-from streamer.writers import saving
 from streamer.writers import tensors as live
 from tests.rigs.late_device import LateDevice
 from tests.rigs.tensors import assert_identical, cast, random_tensor, small_model
-from tests.writing.readers import awkward_tensors, each_format, read, resolved
+from tests.writers.readers import awkward_tensors, each_format, read, resolved
 
 bindings = pytest.importorskip("cuda.bindings.cufile")
 pytestmark = pytest.mark.filterwarnings("error::streamer.StreamerWarning")
@@ -125,9 +124,8 @@ def library(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def on_card(monkeypatch):
-    for module in (live, saving):
-        monkeypatch.setattr(module, "is_on_gpu", lambda tensor: True)
+def on_gpu(monkeypatch):
+    monkeypatch.setattr(live, "is_on_gpu", lambda tensor: True)
 
 
 @pytest.fixture
@@ -224,7 +222,7 @@ def test_it_is_off_unless_asked_for(library, file):
         *(({"fault": fault}, reason) for reason, fault in FAULTS.items()),
     ],
 )
-def test_falling_back(library, on_card, tmp_path, change, reason):
+def test_falling_back(library, on_gpu, tmp_path, change, reason):
     vars(library).update(change)
     with pytest.warns(streamer.StreamerWarning, match=reason) as saved:
         streamer.save(MODEL, tmp_path / "m.pt", config=GDS)
@@ -258,7 +256,7 @@ def test_loads_that_need_the_host(library, file, options, reason):
     assert_identical(got, cast(MODEL, torch.half) if "dtype" in options else MODEL)
 
 
-def test_remote_and_encrypted_files(origin, on_card, file, tmp_path):
+def test_remote_and_encrypted_files(origin, on_gpu, file, tmp_path):
     with pytest.warns(streamer.StreamerWarning, match="encryption"):
         streamer.save(MODEL, tmp_path / "m.tensors", key=bytes(32), config=GDS)
     for source, key in ((f"{origin.url}/{file.name}", None), (tmp_path / "m.tensors", bytes(32))):
@@ -289,7 +287,7 @@ def test_a_file_that_changes_is_an_error(library, file):
 
 @each_format
 @pytest.mark.parametrize("most", [1 << 40, PAGE + 100])
-def test_saving_gives_the_same_file(library, on_card, tmp_path, suffix, most):
+def test_saving_gives_the_same_file(library, on_gpu, tmp_path, suffix, most):
     library.most = most
     tensors = MODEL | awkward_tensors()
     streamer.save(tensors, tmp_path / f"host{suffix}")

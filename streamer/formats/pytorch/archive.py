@@ -1,0 +1,236 @@
+"""A zip archive's members, and where their bytes lie, in few requests.
+
+`zipfile` would spend a request on each member's local header, and accepts members that overlap.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
+
+from streamer.errors import quote
+from streamer.formats import limits
+from streamer.formats.decoded import DecodedSource, Frame
+from streamer.formats.limits import require_limit
+from streamer.formats.parsing import Cursor, read_spans, take
+from streamer.runtime.collector import collector_paused
+from streamer.runtime.job import Job
+from streamer.sources.base import Reader, Source
+from streamer.units import PAGE, KiB, MiB, align
+
+from .tree import invalid
+
+MAGIC = b"PK\3\4"
+IN_ZIP64 = 0xFFFFFFFF  # Stands for a number that is in the zip64 field.
+
+_END = struct.Struct("<4s6xHIIH")
+_LOCATOR = struct.Struct("<4s4xQ4x")
+_END64 = struct.Struct("<4s28xQQQ")
+_CENTRAL = struct.Struct("<4s4xHH4xIIIHHH8xI")
+_LOCAL = struct.Struct("<4s22xHH")
+_ENCRYPTED, _DESCRIPTOR = 1, 8
+_STORED, _DEFLATED = 0, 8
+_TORCH_ALIGNMENT = 64
+
+Place = tuple[Source, int]  # Where plain bytes start.
+
+
+class ZipMember(NamedTuple):
+    name: bytes
+    flags: int
+    deflated: bool
+    crc: int
+    stored: int
+    size: int
+    header: int
+
+
+def read_members(job: Job, source: Source) -> tuple[dict[bytes, ZipMember], dict[bytes, Place]]:
+    """By name, each member and the place of its plain bytes."""
+    # Reaching the end of a sequential source is costly, so take enough for any likely directory.
+    start = max(0, source.size - (16 * MiB if source.sequential else 128 * KiB))
+    tail = source.read(start, source.size - start)
+    try:
+        count, length, offset = _parse_end(source, tail, start)
+        job.guard.check_memory(source.name, length + count * limits.PARSED_TENSOR_BYTES)
+        table = source.read(offset, min(length, start - offset)) if offset < start else b""
+        table += tail[max(0, offset - start) : max(0, offset + length - start)]
+        with collector_paused():
+            members = sorted(_parse_members(job, source, table, count), key=attrgetter("header"))
+    except struct.error:
+        raise invalid(source, "its zip directory is damaged") from None
+    ends = [*(member.header for member in members[1:]), offset][: len(members)]
+    for member, end in zip(members, ends, strict=True):
+        if _after_name(member) + member.stored > end:
+            raise invalid(source, f"its record {quote(member.name)} overlaps the next")
+    starts = _infer_starts(source, members, ends) or _read_starts(job, source, members, ends)
+    by_name = {member.name: member for member in members}
+    if len(by_name) < len(members):
+        raise invalid(source, "two of its records have one name")
+    return by_name, _places(job, source, members, starts)
+
+
+def _parse_end(source: Source, tail: bytes, start: int) -> tuple[int, int, int]:
+    """The directory's number of members, length and offset."""
+    at = tail.rfind(b"PK\5\6", 0, max(0, len(tail) - _END.size + 4))
+    if at < 0:
+        raise invalid(source, f"it is truncated: its {source.size} bytes end in no zip directory")
+    _, count, length, offset, comment = _END.unpack_from(tail, at)
+    if extra := len(tail) - at - _END.size - comment:
+        raise invalid(source, f"{extra} extra bytes follow it" if extra > 0 else "it is truncated")
+    if at >= _LOCATOR.size and tail.startswith(b"PK\6\7", at - _LOCATOR.size):
+        at = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)[1] - start
+        if not 0 <= at < len(tail) or not tail.startswith(b"PK\6\6", at):
+            raise struct.error
+        _, count, length, offset = _END64.unpack_from(tail, at)
+    if count > limits.MAX_TENSORS + 64:  # A few members are not storages.
+        require_limit(source, "its tensor count", count, limits.MAX_TENSORS)
+    require_limit(source, "its zip directory's size", length, limits.MAX_TABLE_BYTES)
+    if offset + length != start + at:
+        raise struct.error
+    return count, length, offset
+
+
+def _parse_members(job: Job, source: Source, table: bytes, count: int) -> list[ZipMember]:
+    members = []
+    position = 0
+    for _ in range(count):
+        job.raise_if_cancelled()
+        magic, flags, method, crc, stored, size, named, extra, comment, header = (
+            _CENTRAL.unpack_from(table, position)
+        )
+        if magic != b"PK\1\2":
+            raise struct.error
+        position += _CENTRAL.size + named
+        name = table[position - named : position]
+        if IN_ZIP64 in (size, stored, header):
+            size, stored, header = _widened(
+                table[position : position + extra], size, stored, header
+            )
+        position += extra + comment
+        if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
+            raise invalid(source, f"its record {quote(name)} is neither stored nor deflated")
+        if method == _STORED and size != stored:
+            raise invalid(source, f"its record {quote(name)} has two sizes, {size} and {stored}")
+        if size > (most := stored * limits.MAX_INFLATION):
+            require_limit(source, f"the inflated size of {quote(name)}", size, most)
+        members.append(ZipMember(name, flags, method == _DEFLATED, crc, stored, size, header))
+    if position != len(table):
+        raise struct.error
+    return members
+
+
+def _widened(extra: bytes, *numbers: int) -> list[int]:
+    """The numbers, with those that are too large taken from the zip64 field."""
+    fields = Cursor(extra)
+    while fields.number(2) != 1:
+        fields.sized(2)
+    wide = Cursor(fields.sized(2))
+    return [wide.number(8) if number == IN_ZIP64 else number for number in numbers]
+
+
+def _infer_starts(source: Source, members: Sequence[ZipMember], ends: Sequence[int]) -> list[int]:
+    """Where the members' bytes start, if the directory leaves no doubt of that. Otherwise empty.
+
+    Only local headers state their own lengths. But a member with no room to spare starts right
+    after its name. And torch's padding, or ours, is certain if, member after member, its rule
+    accounts for every byte up to the next header. Any other tool's archive fails that test.
+    """
+    padded = members and source.head.startswith(b"FB", _after_name(members[0]))
+    starts = []
+    for member, end in zip(members, ends, strict=True):
+        start, descriptor = _after_name(member), 0
+        # torch follows each member that has bytes with a descriptor, and `save` writes none.
+        if padded and members[0].flags & _DESCRIPTOR:
+            wide = 16 * (member.size >= IN_ZIP64) + 8 * (member.header >= IN_ZIP64)
+            start = align(start + (wide and 4 + wide) + 4, _TORCH_ALIGNMENT)
+        elif padded:
+            start = saved_start(member.header, member.name, member.size)
+        if padded and member.flags & _DESCRIPTOR:
+            descriptor = 24 if max(member.size, member.header) >= IN_ZIP64 else 16
+        if start + member.stored + descriptor != end:
+            return []
+        starts.append(start)
+    return starts
+
+
+def saved_start(header: int, name: bytes, nbytes: int) -> int:
+    """Where `save` starts a member. Direct I/O and GPUDirect Storage want large ones on a page."""
+    extra = 20 * (nbytes >= IN_ZIP64) + 4  # The zip64 field, and the start of the padding field.
+    alignment = PAGE if nbytes >= MiB else _TORCH_ALIGNMENT
+    return align(header + _LOCAL.size + len(name) + extra, alignment)
+
+
+def _after_name(member: ZipMember) -> int:
+    return member.header + _LOCAL.size + len(member.name)
+
+
+def _read_starts(
+    job: Job, source: Source, members: Sequence[ZipMember], ends: Sequence[int]
+) -> list[int]:
+    spans = [(member.header, _LOCAL.size + len(member.name)) for member in members]
+    starts = []
+    for member, end, local in zip(members, ends, read_spans(job, source, spans), strict=True):
+        magic, named, extra = _LOCAL.unpack_from(local)
+        starts.append(member.header + _LOCAL.size + named + extra)
+        if (magic, named, local[_LOCAL.size :]) != (MAGIC, len(member.name), member.name):
+            raise invalid(
+                source, f"its record {quote(member.name)} is not where its directory says"
+            )
+        if starts[-1] + member.stored > end:
+            raise invalid(source, f"its record {quote(member.name)} overlaps the next")
+    return starts
+
+
+def _places(
+    job: Job, source: Source, members: Sequence[ZipMember], starts: Sequence[int]
+) -> dict[bytes, Place]:
+    """A member inflates only from its start, so deflated neighbours make one sequential source."""
+    places: dict[bytes, Place] = {}
+    groups: list[list[tuple[ZipMember, int]]] = []
+    for member, offset in zip(members, starts, strict=True):
+        if not member.deflated or not member.size:
+            places[member.name] = source, offset
+        elif groups and (source.sequential or offset - groups[-1][0][1] < 4 * MiB):
+            groups[-1].append((member, offset))
+        else:
+            groups.append([(member, offset)])
+    for group in groups:
+        frames: list[Frame] = []
+        size = sum(member.size for member, _ in group)
+        plain, start = DecodedSource(job, source, frames, size, sequential=True), 0
+        for member, offset in group:
+            decode = partial(_inflate, source, member)
+            frames.append(Frame(start, member.size, offset, member.stored, decode))
+            places[member.name] = plain, start
+            start += member.size
+    return places
+
+
+def _inflate(source: Source, member: ZipMember, reader: Reader) -> Iterator[bytes]:
+    """Yields the last bytes only once the stream has ended as declared."""
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    unread, due, last = member.stored, member.size, b""
+    try:
+        while not inflater.eof and due >= 0:
+            data: bytes | bytearray = inflater.unconsumed_tail
+            if not data:
+                data = take(reader, min(unread, 256 * KiB))
+                unread -= len(data)
+            plain = inflater.decompress(data, MiB)
+            if not plain and not data:
+                break
+            due -= len(plain)
+            if due > 0:
+                yield plain
+            else:
+                last += plain
+    except zlib.error:
+        due = -1
+    if due or unread or not inflater.eof:
+        raise invalid(
+            source, f"its record {quote(member.name)} does not inflate to {member.size} bytes"
+        )
+    yield last

@@ -1,0 +1,166 @@
+"""torch's zip format, of a pickle and a member for each storage, and its format before 1.6."""
+
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from streamer.errors import FormatError, IntegrityError, quote
+from streamer.formats.decoded import with_fixups
+from streamer.formats.index import Checksum, Index, TensorEntry
+from streamer.formats.limits import MAX_PICKLE_INFLATION, MAX_TABLE_BYTES, past_limit, require_limit
+from streamer.formats.parsing import Context, Crc32, truncated
+from streamer.runtime.collector import collector_paused
+from streamer.runtime.job import Job
+from streamer.sources.base import Source
+from streamer.units import MiB
+
+from .archive import MAGIC, Place, ZipMember, read_members
+from .tree import flatten, invalid
+from .unpickler import PickleError, UnfinishedError, unpickle
+from .vocabulary import Tensor, TorchVocabulary
+
+SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LEGACY_VERSION = 1001
+
+
+def matches(head: bytes) -> bool:
+    starts = (MAGIC, b"L%dL" % _LEGACY_MAGIC)
+    return head.startswith(starts) or _LEGACY_MAGIC.to_bytes(10, "little") in head[:32]
+
+
+def read_index(source: Source, context: Context) -> Index:
+    try:
+        if source.head.startswith(MAGIC):
+            return _read_zip(context.job, source, context.verify)
+        return _read_legacy(context.job, source)
+    except PickleError as error:
+        raise invalid(source, f"in its pickle, {error}") from None
+
+
+def _read_zip(job: Job, source: Source, verify: bool) -> Index:
+    members, places = read_members(job, source)
+    folder = _checkpoint_folder(source, members)
+    pickle = members[folder + b"data.pkl"]
+    has_crcs = pickle.crc != 0  # torch can be told to skip checksums, and then writes zeros.
+
+    def read(member: ZipMember, limit: int) -> bytes:
+        """A member that says what the tensors mean. Its checksum is cheap, and always runs."""
+        require_limit(source, f"the size of {quote(member.name)}", member.size, limit)
+        plain, start = places[member.name]
+        data = plain.read(start, member.size)
+        if (member.crc or has_crcs) and (crc := zlib.crc32(data)) != member.crc:
+            raise (IntegrityError if verify else FormatError)(
+                f"{source.name}: its record {quote(member.name)} fails its CRC-32 check "
+                f"(expected {member.crc:08x}, got {crc:08x}); fetch the file again"
+            )
+        return data
+
+    pickled = read(pickle, min(MAX_TABLE_BYTES, MiB + MAX_PICKLE_INFLATION * pickle.stored))
+    order = read(found, 16) if (found := members.get(folder + b"byteorder")) else b"little"
+    if order not in (b"little", b"big"):
+        raise invalid(source, f"its byte order is {quote(order)}")
+    vocabulary = TorchVocabulary(job, source)
+    with collector_paused():
+        tensors = flatten(unpickle(pickled, 0, vocabulary)[0], vocabulary, len(pickled))
+        stored = _storage_members(source, members, folder, vocabulary)
+        entries = _entries(tensors, {key: places[member.name] for key, member in stored.items()})
+        # torch may only have left room for the storages, as for a GPU to fill: none has a CRC.
+        skipped = has_crcs and {member.crc for member in stored.values() if member.size} == {0}
+        checks: dict[str, Checksum] = {}
+        for name, tensor in tensors.items() if verify and not skipped else ():
+            member = stored[key := tensor.storage.key]
+            if key not in checks and (member.crc or has_crcs):
+                (plain, start), crc = places[member.name], member.crc.to_bytes(4, "big")
+                span = (plain, start, start + member.size)
+                checks[key] = Checksum(*span, "CRC-32", Crc32, crc, f"tensor {quote(name)}")
+    if skipped:
+        job.warn(
+            f"{source.name} was saved without its data (torch's skip_data), so its tensors are "
+            "zeros unless it was filled in later; check that it was"
+        )
+    unchecked = [e for e in entries if verify and tensors[e.name].storage.key not in checks]
+    index = Index(entries, [source], "torch", {}, list(checks.values()), unchecked)
+    return _with_fixups(job, index, tensors, swap=order == b"big")
+
+
+def _checkpoint_folder(source: Source, members: Mapping[bytes, ZipMember]) -> bytes:
+    pickles = [name for name in members if name.endswith(b"/data.pkl") and name.count(b"/") == 1]
+    if len(pickles) != 1:
+        raise FormatError(
+            f"{source.name} is a zip archive with {len(pickles)} data.pkl records in its top "
+            "folders, and a torch checkpoint has one; unpack it, or check the path"
+        )
+    folder = pickles[0].removesuffix(b"data.pkl")
+    if folder + b"constants.pkl" in members:
+        raise FormatError(f"{source.name} is a TorchScript program; save its state_dict() instead")
+    return folder
+
+
+def _storage_members(
+    source: Source, members: Mapping[bytes, ZipMember], folder: bytes, vocabulary: TorchVocabulary
+) -> dict[str, ZipMember]:
+    stored = {}
+    for key, storage in vocabulary.storages.items():
+        member = members.get(b"%sdata/%s" % (folder, key.encode(errors="replace")))
+        if member is None or member.size != storage.nbytes:
+            has = "no record" if member is None else f"a record of {member.size}"
+            raise invalid(
+                source, f"storage {quote(key)} needs {storage.nbytes} bytes and has {has}"
+            )
+        stored[key] = member
+    return stored
+
+
+def _read_legacy(job: Job, source: Source) -> Index:
+    """Five pickles, then each storage after its 8-byte element count."""
+    (_, version, _, root, keys), end, vocabulary = _read_pickles(job, source)
+    if type(version) is not int or version != _LEGACY_VERSION:
+        raise invalid(source, f"its version is not {_LEGACY_VERSION}")
+    are_text = isinstance(keys, list) and all(type(key) is str for key in keys)
+    if not are_text or sorted(keys) != sorted(vocabulary.storages):
+        raise invalid(source, "its list of storages is not what its tensors use")
+    places, position = {}, end
+    for key in keys:  # The counts repeat the pickle, and reading them would cost a request each.
+        places[key] = source, position + 8
+        position += 8 + vocabulary.storages[key].nbytes
+    if position > source.size:
+        raise truncated(source, position)
+    if position < source.size:
+        raise invalid(source, f"{source.size - position} extra bytes follow its last storage")
+    with collector_paused():
+        tensors = flatten(root, vocabulary, end)
+        index = Index(_entries(tensors, places), [source], "torch-legacy")
+    return _with_fixups(job, index, tensors, swap=False)
+
+
+def _read_pickles(job: Job, source: Source) -> tuple[list[Any], int, TorchVocabulary]:
+    """Nothing declares their length, so try again with more bytes until they end."""
+    data = source.head
+    while True:
+        values, position, vocabulary = [], 0, TorchVocabulary(job, source)
+        with suppress(UnfinishedError), collector_paused():
+            for _ in range(5):
+                value, position = unpickle(data, position, vocabulary)
+                values.append(value)
+            return values, position, vocabulary
+        if len(data) == source.size:
+            cause = f"it is truncated or damaged: a pickle runs past its {source.size} bytes"
+            raise invalid(source, cause)
+        if len(data) == MAX_TABLE_BYTES:
+            raise past_limit(source, "its pickle's size", MAX_TABLE_BYTES)
+        data += source.read(len(data), min(8 * len(data), source.size, MAX_TABLE_BYTES) - len(data))
+
+
+def _entries(tensors: Mapping[str, Tensor], places: Mapping[str, Place]) -> list[TensorEntry]:
+    return [
+        TensorEntry(name, t.dtype, t.shape, *places[t.storage.key], t.nbytes, t.view)
+        for name, t in tensors.items()
+    ]
+
+
+def _with_fixups(job: Job, index: Index, tensors: Mapping[str, Tensor], *, swap: bool) -> Index:
+    fixups = {n: t.fixup._replace(swap=swap) for n, t in tensors.items() if swap or any(t.fixup)}
+    return with_fixups(job, index, fixups)
