@@ -19,8 +19,8 @@ with atheris.instrument_imports(include=["streamer.formats"]):
     from streamer.formats import index_file
     from streamer.formats.parsing import Context
     from streamer.formats.pytorch.tree import flatten
-    from streamer.formats.pytorch.unpickler import PickleError, unpickle
-    from streamer.formats.pytorch.vocabulary import TorchVocabulary
+    from streamer.formats.pytorch.unpickler import unpickle
+    from streamer.formats.pytorch.vocabulary import PickleError, Vocabulary
 
 from streamer.config import Config
 from streamer.devices.tensors import to_torch
@@ -77,7 +77,7 @@ def fuzz_file(data):
 
 def fuzz_pickle(data):
     job, source = Job(Config()), as_source(b"")
-    vocabulary = TorchVocabulary(job, source)
+    vocabulary = Vocabulary(job, source)
     with suppress(PickleError, FormatError):
         root, _ = unpickle(data, 0, vocabulary)
         for tensor in flatten(root, vocabulary, len(data)).values():

@@ -31,23 +31,13 @@ class Frame(NamedTuple):
     """Consumes exactly `stored` bytes and gives exactly `size`, or raises."""
 
 
-@dataclass(eq=False, repr=False)
 class DecodedSource(Source):
     """Its frames are in order in both files, and none is empty. The rest reads as zeros."""
 
-    _job: Job
-    _base: Source
-    _frames: Sequence[Frame]
-    size: int
-    sequential: bool = False
-
-    def __post_init__(self) -> None:
-        self.name, self.version, self.remote = (
-            self._base.name,
-            self._base.version,
-            self._base.remote,
-        )
-        self.sequential |= self._base.sequential
+    def __init__(self, job: Job, base: Source, frames: Sequence[Frame], size: int) -> None:
+        self._job, self._base, self._frames = job, base, frames
+        self.name, self.size, self.version = base.name, size, base.version
+        self.remote, self.sequential = base.remote, base.sequential
 
     def reader(self, offset: int, nbytes: int) -> Reader:
         return _DecodedReader(self._decoded(offset, offset + nbytes))
@@ -88,10 +78,8 @@ class _DecodedReader(Reader):
 
 
 def _zeros(nbytes: int) -> Iterator[memoryview]:
-    if nbytes > 0:
-        zeros = memoryview(bytes(min(nbytes, MiB)))
-        for done in range(0, nbytes, MiB):
-            yield zeros[: nbytes - done]
+    zeros = memoryview(bytes(max(0, min(nbytes, MiB))))
+    return (zeros[: nbytes - done] for done in range(0, nbytes, MiB))
 
 
 class Fixup(NamedTuple):

@@ -1,4 +1,4 @@
-"""What the formats share: the context of a load, and ways to read and check headers."""
+"""What the formats share: the context of a load, limits, and ways to read headers."""
 
 import struct
 import zlib
@@ -16,6 +16,13 @@ from streamer.units import KiB, MiB
 T = TypeVar("T")
 R = TypeVar("R")
 Span = tuple[int, int]  # An offset and a length.
+
+# What a file may ask of its reader. Each limit is far above what real models need.
+MAX_TENSORS = 2_000_000
+PARSED_TENSOR_BYTES = 3000  # An upper estimate for a pickle or a tensorizer index.
+MAX_RANK = 64
+MAX_TABLE_BYTES = 256 * MiB  # For a pickle, a zip directory, or tensorizer's index.
+MAX_NESTING = 100
 
 _CONCURRENCY = 64
 _LONGEST_GAP = 32 * KiB
@@ -116,6 +123,29 @@ def truncated(source: Source, expected: int) -> FormatError:
         f"{source.name} is truncated: its header calls for {expected} bytes, "
         f"but it has {source.size}; fetch it again"
     )
+
+
+def require_limit(source: Source, what: str, found: int, limit: int) -> None:
+    if found > limit:
+        raise past_limit(source, what, limit, f"is {found},")
+
+
+def past_limit(source: Source, what: str, limit: int, amount: str = "is") -> FormatError:
+    return FormatError(
+        f"{source.name}: {what} {amount} above the limit of {limit}; "
+        "fetch it again, or save it in smaller or plainer parts"
+    )
+
+
+def is_shape(shape: object) -> bool:
+    if not isinstance(shape, (list, tuple)) or len(shape) > MAX_RANK:
+        return False
+    extent = 1
+    for size in shape:
+        if type(size) is not int or not 0 <= size < 1 << 59:
+            return False
+        extent *= size or 1  # torch's strides overflow even if a size of zero makes it empty.
+    return extent < 1 << 59
 
 
 def _read_run(job: Job, source: Source, run: list[Span]) -> list[bytes]:

@@ -18,6 +18,7 @@ _CONFIG = "config.json"
 _LONGEST_CONFIG = 64 * MiB
 
 Warn = Callable[[str], object]
+OpenFile = tuple[Location, Source]
 log = logging.getLogger(__name__)
 
 
@@ -25,6 +26,9 @@ class File(NamedTuple):
     location: Location
     source: Source | None = None
     """Set if finding the file took opening it."""
+
+    def open(self) -> OpenFile:
+        return self.location, self.source or self.location.open()
 
 
 def discover(location: Location, variant: str | None, warn: Warn) -> list[File]:
@@ -106,7 +110,7 @@ def _in_folder(folder: Location, variant: str | None, warn: Warn) -> list[File]:
             f"{quote(absent)}; fetch its index, or give a list of all its files"
         )
     files = [File(folder.child(name)) for name in chosen]
-    return _chosen(f"of the {len(names)} names in the folder, the naming rules prefer that", *files)
+    return _chosen(f"the naming rules prefer that among {len(names)} names", *files)
 
 
 def _index_over(
@@ -130,9 +134,7 @@ def _index_over(
         warn(f"{quote(file)} is read alone, though it may be only a part of the model: {error}")
         return []
     if shards > {file}:
-        return _chosen(
-            f"{quote(file)} is only one of its shards", File(folder.child(index), source)
-        )
+        return _chosen(f"{quote(file)} is one of its shards", File(folder.child(index), source))
     if file not in shards and not shards.isdisjoint(names):
         warn(
             f"{folder.name} holds both {quote(file)}, which is read, and the shards of "
@@ -162,9 +164,7 @@ def _by_usual_names(folder: Location, variant: str | None, warn: Warn) -> list[F
             continue
         if not is_web_page(source.head):
             index = _index_over(folder, name, [], variant, warn)
-            return index or _chosen(
-                "it is the first usual name that exists", File(location, source)
-            )
+            return index or _chosen("it is the first usual name found", File(location, source))
     if denials:
         raise denials[0]
     return []

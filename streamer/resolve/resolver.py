@@ -1,13 +1,12 @@
 """From what the caller named to one validated index of the whole model."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from streamer.errors import FormatError, IntegrityError, NotFoundError, quote, quote_all
+from streamer.errors import FormatError, IntegrityError, NotFoundError, quote_all
 from streamer.formats import FORMATS, index_file
 from streamer.formats.index import Checksum, Index, TensorEntry
 from streamer.formats.parsing import Context, map_io
@@ -18,11 +17,10 @@ from streamer.sources.cache import Locator
 from streamer.spec import LoadSpec
 from streamer.urls import redact
 
-from .discover import discover, read_shard_index
-from .rereading import REREAD, reread_check
+from .discover import File, OpenFile, discover, read_shard_index
+from .rereading import digest_checks
 
 _CONCURRENCY = 32
-_Opened = tuple[Location, Source]
 
 log = logging.getLogger(__name__)
 
@@ -52,27 +50,26 @@ async def resolve(
 async def index_sources(
     job: Job, sources: Sequence[str], spec: LoadSpec, *, headers_only: bool = False
 ) -> Index:
-    locator, index_one = (
-        Locator(job, sources, spec.variant),
-        partial(_index_one, job, spec, headers_only),
-    )
+    locator = Locator(job, sources, spec.variant)
+    index_one = partial(_index_one, job, spec, headers_only)
+
+    def find(source: str) -> list[File]:
+        return discover(locator.locate(source), spec.variant, job.warn)
+
     if len(sources) > 1:
         await job.run(job.guard.check_memory, redact(sources[0]), len(sources) * PROBE_BYTES)
-    found = await job.map(
-        lambda it: discover(locator.locate(it), spec.variant, job.warn), sources, _CONCURRENCY
-    )
-    files = [file for group in found for file in group]
+    files = [file for found in await job.map(find, sources, _CONCURRENCY) for file in found]
     if (more := len(files) - len(sources)) > 1:
         await job.run(job.guard.check_memory, files[0].location.name, more * PROBE_BYTES)
-    opened = await job.map(
-        lambda it: (it.location, it.source or it.location.open()), files, _CONCURRENCY
-    )
-    parts = await job.map(
-        index_one, [it for it in opened if not _is_shard_index(it[1])], _CONCURRENCY
-    )
+    opened = await job.map(File.open, files, _CONCURRENCY)
+    weights = [file for file in opened if not _is_shard_index(file[1])]
+    parts = await job.map(index_one, weights, _CONCURRENCY)
     for location, source in opened:
         if _is_shard_index(source):
-            weight_map, shards = await job.run(_open_shards, job, location, source)
+            parsed_bytes = 6 * min(source.size, layouts.MAX_INDEX_BYTES)
+            await job.run(job.guard.check_memory, source.name, parsed_bytes)
+            weight_map = await job.run(read_shard_index, source)
+            shards = await job.run(_open_siblings, job, location, sorted({*weight_map.values()}))
             indexes = await job.map(index_one, shards.values(), _CONCURRENCY)
             by_shard = dict(zip(shards, indexes, strict=True))
             parts.append(await job.run(_follow, job, source, weight_map, by_shard))
@@ -90,37 +87,25 @@ def _is_shard_index(source: Source) -> bool:
     return is_json and not any(format.matches(source.head) for format in FORMATS[1:])
 
 
-def _open_shards(
-    job: Job, at: Location, index: Source
-) -> tuple[dict[str, str], dict[str, _Opened]]:
-    job.guard.check_memory(index.name, 6 * min(index.size, layouts.MAX_INDEX_BYTES))
-    weight_map = read_shard_index(index)
-    return weight_map, _open_siblings(job, at, sorted(set(weight_map.values())))
+def _open_siblings(job: Job, at: Location, paths: Sequence[str]) -> dict[str, OpenFile]:
+    folder, opened = at.parent(), dict[str, OpenFile]()
 
-
-def _open_siblings(job: Job, at: Location, paths: Sequence[str]) -> dict[str, _Opened]:
-    def open_if_present(path: str) -> _Opened | None:
+    def open_if_present(path: str) -> None:
         job.raise_if_cancelled()
-        if not layouts.stays_inside(path):
-            raise FormatError(f"{at.name} names {quote(path)}; that must lie within its folder")
         with suppress(NotFoundError):
-            return (location := folder.child(path)), location.open()
-        return None
+            opened[path] = File(folder.child(path)).open()
 
-    folder = at.parent()
+    if outside := [path for path in paths if not layouts.stays_inside(path)]:
+        raise FormatError(f"{at.name} names {quote_all(outside)}; files must lie within its folder")
     if len(paths) > 1:
         job.guard.check_memory(at.name, len(paths) * PROBE_BYTES)
-    opened = {
-        path: it for path, it in zip(paths, map_io(job, open_if_present, paths), strict=True) if it
-    }
-    if missing := [path for path in paths if path not in opened]:
-        raise NotFoundError(
-            f"{at.name} names shards that do not exist: {quote_all(missing)}; fetch them"
-        )
-    return opened
+    map_io(job, open_if_present, paths)
+    if missing := quote_all([path for path in paths if path not in opened]):
+        raise NotFoundError(f"{at.name} names shards that do not exist: {missing}; fetch them")
+    return {path: opened[path] for path in paths}
 
 
-def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: _Opened) -> Index:
+def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: OpenFile) -> Index:
     """Index a file and the siblings that its format opens, with their store's digests."""
     location, source = file
     siblings: dict[str, Source] = {}
@@ -129,25 +114,17 @@ def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: _Opened) -> I
     def open_siblings(paths: Sequence[str]) -> list[Source]:
         new = [path for path in dict.fromkeys(paths) if path not in siblings]
         for path, (_, sibling) in _open_siblings(job, location, new).items():
-            siblings[path] = sibling
-            add_checks(sibling)
+            siblings[path] = checked(sibling)
         return [siblings[path] for path in paths]
 
-    def add_checks(file: Source) -> None:
-        if spec.verify and file.sha256 is not None:
-            # Say that it is cached, since loading again would only read the same damaged copy.
-            what = "the whole file" if file.remote else "the whole file, as cached on this machine,"
-            checks.append(
-                Checksum(file, 0, file.size, "SHA-256", hashlib.sha256, file.sha256, what, True)
-            )
-            checks.append(_header_check(file, 0, file.head))
-            file.on_read = lambda offset, data: checks.append(_header_check(file, offset, data))
+    def checked(file: Source) -> Source:
+        has_digest = spec.verify and file.sha256 is not None
+        return stack.enter_context(digest_checks(file, checks)) if has_digest else file
 
-    add_checks(source)
-    index = index_file(source, Context(job, open_siblings, spec.verify, spec.key, headers_only))
+    with ExitStack() as stack:
+        context = Context(job, open_siblings, spec.verify, spec.key, headers_only)
+        index = index_file(checked(source), context)
     files = [source, *siblings.values()]
-    for each in files:
-        each.on_read = None
     for check in index.checks:
         # No read passes over a tensor without bytes, yet its checksum may cover its header.
         if check.start == check.stop and check.hasher().digest() != check.expected:
@@ -159,22 +136,10 @@ def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: _Opened) -> I
     unchecked = index.unchecked if index.checks else index.entries
     if not spec.verify or all(each.sha256 is not None for each in files):
         unchecked = ()
-    # Headers are read on several threads, and ranks must agree on the order of the checks.
-    checks.sort(key=lambda it: (it.source.name, it.algorithm == REREAD, it.start, it.stop))
     return replace(index, files=files, checks=[*index.checks, *checks], unchecked=unchecked)
 
 
-def _header_check(source: Source, offset: int, data: bytes) -> Checksum:
-    check = reread_check(source, offset, offset + len(data), "its header")
-    hasher = check.hasher()
-    hasher.update(memoryview(data))
-    hasher.digest()
-    return check
-
-
-def _follow(
-    job: Job, source: Source, weight_map: dict[str, str], shards: dict[str, Index]
-) -> Index:
+def _follow(job: Job, at: Source, weight_map: dict[str, str], shards: dict[str, Index]) -> Index:
     """Take each tensor from the shard that the index names, and from no other."""
     parts = []
     for shard, part in shards.items():
@@ -186,15 +151,15 @@ def _follow(
         found = {entry.name for entry in index.entries}
         missing = [f"{name} in {shard}" for name, shard in weight_map.items() if name not in found]
         raise FormatError(
-            f"{source.name} lists tensors that their shards lack: {quote_all(missing)}; "
+            f"{at.name} lists tensors that their shards lack: {quote_all(missing)}; "
             "fetch the index and its shards from one revision"
         )
     if left := [e for part in shards.values() for e in part.entries if e.name not in weight_map]:
         job.warn(
-            f"{source.name} does not list {len(left)} tensors of its shards, which are left out: "
+            f"{at.name} does not list {len(left)} tensors of its shards, which are left out: "
             f"{quote_all([entry.name for entry in left], 3)}; to load them, list them there"
         )
-    return replace(index, files=[source, *index.files])
+    return replace(index, files=[at, *index.files])
 
 
 def _merge(parts: Sequence[Index]) -> Index:

@@ -1,1 +1,1 @@
-"""Writing checkpoints. Start at `saving`. Its data comes from `tensors`, or from a `reader`."""
+"""Writing checkpoints. Start at `saving`. Its data comes from `tensors` or `converting`."""

@@ -64,6 +64,10 @@ class Encoder(Protocol):
         """Write the rest of the file, once the storages' checksums are known."""
 
 
+FilePlan = tuple[dict[str, Encoder], list[str]]
+"""The files to write, by their paths, and the old ones to remove afterwards."""
+
+
 def write_chunks(
     storage: OutputStorage, file: PendingFile, offset: int, *hashes: Callable[[memoryview], object]
 ) -> None:

@@ -110,7 +110,7 @@ def _flush_folder(folder: str) -> None:
             os.fsync(fd)
         finally:
             os.close(fd)
-    except OSError as error:
+    except OSError as error:  # The folder may be write-only, or its mount may not flush folders.
         if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
             raise
 

@@ -60,9 +60,8 @@ def parse_options(
 ) -> SaveOptions:
     path = _parse_path(destination)
     by_suffix = _BY_SUFFIX.get(os.path.splitext(path)[1].lower())
-    into_folder = (
-        path.endswith("/") or os.path.isdir(path) or (shard_bytes is not None and not by_suffix)
-    )
+    shards_without_suffix = shard_bytes is not None and not by_suffix
+    into_folder = path.endswith("/") or os.path.isdir(path) or shards_without_suffix
     format = _parse_format(path, format, "safetensors" if into_folder else by_suffix)
     if key is not None:
         _check_key(key)

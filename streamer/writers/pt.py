@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from streamer.devices.tensors import to_torch
-from streamer.formats.limits import MAX_TABLE_BYTES
-from streamer.formats.parsing import Crc32
+from streamer.formats.parsing import MAX_TABLE_BYTES, Crc32
 from streamer.formats.pytorch.archive import IN_ZIP64, saved_start
 from streamer.formats.pytorch.vocabulary import STORAGE_CLASSES
 from streamer.regions import View, row_major

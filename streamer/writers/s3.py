@@ -5,17 +5,19 @@ import hashlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import botocore.config
-import botocore.exceptions
 import botocore.session
 import torch
+from botocore import exceptions as errors
 
 from streamer.errors import DeniedError, NotFoundError, OptionError, SourceError, quote
 from streamer.runtime.job import Job
+from streamer.sources.base import map_errors
 from streamer.sources.http.retry import retry
 from streamer.sources.http.stalls import TransientError
 from streamer.units import MiB, align
@@ -25,7 +27,6 @@ from .base import Backend
 _SMALLEST_PART = 5 * MiB
 _MOST_PARTS = 10_000
 _MOST_UPLOADS = 32
-_CLEANUP_ATTEMPTS = 3
 _TRANSIENT_CODES = ("RequestTimeout", "ExpiredToken", "BadDigest", "InternalError", "SlowDown")
 
 
@@ -49,56 +50,46 @@ def open_backend(job: Job, name: str) -> Backend:
         trusted = session.get_config_variable("ca_bundle") or os.environ.get("SSL_CERT_FILE")
         config = botocore.config.Config(**options)
         client = session.create_client("s3", region, verify=trusted or None, config=config)
-    except (botocore.exceptions.BotoCoreError, ValueError) as error:
+    except (errors.BotoCoreError, ValueError) as error:
         raise SourceError(f"{name}: {error}; check the AWS configuration") from None
     job.add_cleanup(client.close)
-    s3 = _Client(job, client)
+    remove = partial(_clean_up, job, client, "delete_object")
     # One writer, since each keeps parts half full. The uploads still run side by side.
-    return Backend(1, partial(_Upload, s3), partial(s3.clean_up, "delete_object"))
+    return Backend(1, partial(_Upload, job, client), remove)
 
 
-@dataclass
-class _Client:
-    job: Job
-    botocore: Any
+def _call(job: Job, client: Any, operation: str, path: str, **arguments: object) -> Any:
+    bucket, _, key = path.partition("://")[2].partition("/")
 
-    def call(self, operation: str, path: str, **arguments: object) -> Any:
-        return retry(self.job, path, lambda _: self._attempt(operation, path, arguments))
+    def attempt(_: object) -> Any:
+        with map_errors(partial(_map_error, path), errors.BotoCoreError, errors.ClientError):
+            return getattr(client, operation)(Bucket=bucket, Key=key, **arguments)
 
-    def clean_up(self, operation: str, path: str, **arguments: object) -> None:
-        """Like `call`, but with few attempts, and it works after the job has stopped."""
-        for _ in range(_CLEANUP_ATTEMPTS):
-            try:
-                self._attempt(operation, path, arguments)
-                return
-            except NotFoundError:
-                return
-            except TransientError as error:
-                cause = str(error)
-        raise SourceError(f"{path} failed {_CLEANUP_ATTEMPTS} times in a row, last with: {cause}")
+    return retry(job, path, attempt)
 
-    def _attempt(self, operation: str, path: str, arguments: dict[str, object]) -> Any:
-        bucket, _, key = path.partition("://")[2].partition("/")
-        try:
-            return getattr(self.botocore, operation)(Bucket=bucket, Key=key, **arguments)
-        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
-            raise _map_error(path, error) from None
+
+def _clean_up(job: Job, client: Any, operation: str, path: str, **arguments: object) -> None:
+    """A call with few retries, in a job of its own, since `job` may have stopped."""
+    with closing(Job(replace(job.config, retries=2))) as brief, suppress(NotFoundError):
+        _call(brief, client, operation, path, **arguments)
 
 
 class _Upload:
     """A `PendingFile` on S3."""
 
-    def __init__(self, s3: _Client, path: str, size: int) -> None:
-        self._job, self._s3, self._path, self._size = s3.job, s3, path, size
-        self._part_bytes = part_size(size, self._job.config.chunk_bytes)
+    def __init__(self, job: Job, client: Any, path: str, size: int) -> None:
+        self._job, self._path, self._size = job, path, size
+        self._call = partial(_call, job, client)
+        self._abort = partial(_clean_up, job, client, "abort_multipart_upload")
+        self._part_bytes = part_size(size, job.config.chunk_bytes)
         self._filling: dict[int, tuple[bytearray, int]] = {}
         self._etags: dict[int, str] = {}
-        uploads = self._job.config.staging_bytes // 2 // self._part_bytes
+        uploads = job.config.staging_bytes // 2 // self._part_bytes
         uploads = min(max(uploads, 1), _MOST_UPLOADS)
         self._free_uploads = threading.Semaphore(uploads)
         self._uploaders = ThreadPoolExecutor(uploads, "streamer-upload")
-        self._id: str | None = s3.call("create_multipart_upload", path)["UploadId"]
-        self._job.add_cleanup(self._discard)
+        self._id: str | None = self._call("create_multipart_upload", path)["UploadId"]
+        job.add_cleanup(self._discard)
 
     def write(self, offset: int, data: memoryview, on_gpu: torch.Tensor | None = None) -> None:
         self._job.raise_if_cancelled()
@@ -125,7 +116,7 @@ class _Upload:
     def publish(self) -> None:
         parts = [{"PartNumber": n, "ETag": etag} for n, etag in sorted(self._etags.items())]
         upload = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
-        self._s3.call("complete_multipart_upload", self._path, **upload)
+        self._call("complete_multipart_upload", self._path, **upload)
         self._id = None
 
     def _discard(self) -> None:
@@ -134,7 +125,7 @@ class _Upload:
         if self._id is None:
             return
         try:
-            self._s3.clean_up("abort_multipart_upload", self._path, UploadId=self._id)
+            self._abort(self._path, UploadId=self._id)
         except (SourceError, OptionError) as error:
             self._job.warn(
                 f"the upload {quote(self._id, 300)} could not be aborted, so its parts are still "
@@ -146,7 +137,7 @@ class _Upload:
             self._job.raise_if_cancelled()
             md5 = base64.b64encode(hashlib.md5(part, usedforsecurity=False).digest()).decode()
             body = {"UploadId": self._id, "PartNumber": number, "Body": part, "ContentMD5": md5}
-            self._etags[number] = self._s3.call("upload_part", self._path, **body)["ETag"]
+            self._etags[number] = self._call("upload_part", self._path, **body)["ETag"]
         except Exception as error:
             self._job.abort(error)
         finally:
@@ -155,7 +146,6 @@ class _Upload:
 
 def _map_error(path: str, error: Exception) -> Exception:
     """botocore's own text can hold the endpoint's URL or a server's page, so little is kept."""
-    errors = botocore.exceptions
     if isinstance(error, errors.ClientError):
         status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
         code = error.response.get("Error", {}).get("Code")

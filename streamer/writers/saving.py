@@ -10,18 +10,18 @@ import torch
 from streamer.config import Config
 from streamer.devices.gds import Gds
 from streamer.errors import OptionError, StreamerError, quote
-from streamer.formats.limits import MAX_RANK, MAX_TENSORS
+from streamer.formats.parsing import MAX_RANK, MAX_TENSORS
 from streamer.resolve.discover import discover
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import Job, open_job
 from streamer.sources import locate
 from streamer.units import batches
 
-from . import disk, shards
-from .base import Backend, Encoder, OutputStorage, PendingFile, require_loadable
+from . import disk
+from .base import Backend, Encoder, FilePlan, OutputStorage, PendingFile, require_loadable
 from .options import SaveOptions, parse_options, require_text
 from .pt import PtEncoder
-from .safetensors import SafetensorsEncoder
+from .safetensors import SafetensorsEncoder, find_existing, plan_shards
 from .tensorizer import TensorizerEncoder
 from .tensors import checked, gds_for, storages_of
 
@@ -90,10 +90,7 @@ async def write(
     return list(files)
 
 
-def _plan_files(
-    job: Job, options: SaveOptions, storages: Sequence[OutputStorage]
-) -> tuple[dict[str, Encoder], list[str]]:
-    """The files to write, and the old ones to remove afterwards."""
+def _plan_files(job: Job, options: SaveOptions, storages: Sequence[OutputStorage]) -> FilePlan:
     tensors = [tensor for storage in storages for tensor in storage.tensors]
     for name, shape, _ in tensors:
         require_text(name)
@@ -104,11 +101,11 @@ def _plan_files(
     path = options.path
     if options.shard_bytes is not None and storages:
         groups = batches(storages, lambda storage: storage.nbytes, options.shard_bytes)
-        return shards.plan(job, path, [_encoder(job, options, group) for group in groups])
+        return plan_shards(job, path, [_encoder(job, options, group) for group in groups])
     require_loadable("the tensor count", len(tensors), MAX_TENSORS)
     files = {path: _encoder(job, options, storages)}
     # Some loaders follow an index wherever they find one, so an old one has to go.
-    return files, shards.find_existing(job, path)[1] if options.into_folder else []
+    return files, find_existing(job, path)[1] if options.into_folder else []
 
 
 def _encoder(job: Job, options: SaveOptions, storages: Sequence[OutputStorage]) -> Encoder:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 from streamer.errors import OptionError, quote, quote_all
-from streamer.formats.limits import MAX_TABLE_BYTES
-from streamer.formats.parsing import Crc32
+from streamer.formats.parsing import MAX_TABLE_BYTES, Crc32
 from streamer.formats.tensorizer import headers
 from streamer.formats.tensorizer.headers import KEY_BYTES, MAC_BYTES, NONCE_BYTES
 from streamer.runtime.job import Job
@@ -59,9 +58,8 @@ class TensorizerEncoder:
 
     def write_storage(self, number: int, file: PendingFile) -> None:
         storage, size = self.storages[number], self._header_sizes[number]
-        start = (
-            struct.pack("<QH", size, 0) + _STATE_DICT_ENTRY + b"".join(self._descriptions[number])
-        )
+        name, rest = self._descriptions[number]
+        start = struct.pack("<QH", size, 0) + _STATE_DICT_ENTRY + name + rest
         length = storage.nbytes.to_bytes(8, "little")
         # The hashes cover the header too, with themselves zeroed and without its crypt block.
         hashed = start + self._hash_block(0, bytes(32)) + length

@@ -173,8 +173,8 @@ class _Downloader:
 
     def _one_by_one(self, parts: Sequence[torch.Tensor]) -> Chunks:
         for part in parts:
-            device = self._device_of(part)
-            with self._pool_for(device).borrowed() as buffer:
+            device, pool = self._open(part.device)
+            with pool.borrowed() as buffer:
                 with device.copying():
                     on_gpu = row_major_bits(part)
                     buffer.tensor[: part.nbytes].copy_(on_gpu, non_blocking=True)
@@ -189,8 +189,8 @@ class _Downloader:
     def _together(self, tensors: Sequence[torch.Tensor]) -> list[tuple[memoryview, torch.Tensor]]:
         *starts, nbytes = accumulate((align(it.nbytes, _ALIGNMENT) for it in tensors), initial=0)
         spans = [slice(at, at + it.nbytes) for at, it in zip(starts, tensors, strict=True)]
-        device = self._device_of(tensors[0])
-        with self._pool_for(device).borrowed() as buffer:
+        device, pool = self._open(tensors[0].device)
+        with pool.borrowed() as buffer:
             with device.copying():
                 packed = as_tensor(device.scratch(nbytes))
                 copy_all(
@@ -202,11 +202,9 @@ class _Downloader:
             data = memoryview(bytearray(buffer.view[:nbytes]))
         return [(data[span], packed[span]) for span in spans]
 
-    def _device_of(self, tensor: torch.Tensor) -> Device:
-        return self._job.shared(tensor.device, partial(open_device, tensor.device))
-
-    def _pool_for(self, device: Device) -> Pool:
+    def _open(self, gpu: torch.device) -> tuple[Device, Pool]:
         """One pool, made for the first GPU to ask, serves all GPUs."""
+        device = self._job.shared(gpu, partial(open_device, gpu))
 
         def open_pool() -> Pool:
             size = min(self._limit, power_of_two_above(self._longest))
@@ -214,4 +212,4 @@ class _Downloader:
             self._job.add_cleanup(pool.close)
             return pool
 
-        return self._job.shared(Pool, open_pool)
+        return device, self._job.shared(Pool, open_pool)

@@ -6,15 +6,14 @@
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
 
-from streamer.errors import quote
-from streamer.formats import limits
+from streamer.errors import FormatError, quote
+from streamer.formats import parsing
 from streamer.formats.decoded import DecodedSource, Frame
-from streamer.formats.limits import require_limit
-from streamer.formats.parsing import Cursor, read_spans, take
+from streamer.formats.parsing import MAX_TENSORS, Cursor, read_spans, require_limit, take
 from streamer.runtime.collector import collector_paused
 from streamer.runtime.job import Job
 from streamer.sources.base import Reader, Source
@@ -33,28 +32,30 @@ _LOCAL = struct.Struct("<4s22xHH")
 _ENCRYPTED, _DESCRIPTOR = 1, 8
 _STORED, _DEFLATED = 0, 8
 _TORCH_ALIGNMENT = 64
+_MAX_INFLATION = 1032  # The most that deflate can do.
 
-Place = tuple[Source, int]  # Where plain bytes start.
 
-
-class ZipMember(NamedTuple):
+@dataclass(slots=True)
+class ZipMember:
     name: bytes
     flags: int
-    deflated: bool
+    method: int
     crc: int
     stored: int
     size: int
     header: int
+    source: Source
+    start: int = 0
+    """Where its plain bytes start in `source`, which inflates them if they are deflated."""
 
 
-def read_members(job: Job, source: Source) -> tuple[dict[bytes, ZipMember], dict[bytes, Place]]:
-    """By name, each member and the place of its plain bytes."""
+def read_members(job: Job, source: Source) -> dict[bytes, ZipMember]:
     # Reaching the end of a sequential source is costly, so take enough for any likely directory.
     start = max(0, source.size - (16 * MiB if source.sequential else 128 * KiB))
     tail = source.read(start, source.size - start)
     try:
         count, length, offset = _parse_end(source, tail, start)
-        job.guard.check_memory(source.name, length + count * limits.PARSED_TENSOR_BYTES)
+        job.guard.check_memory(source.name, length + count * parsing.PARSED_TENSOR_BYTES)
         table = source.read(offset, min(length, start - offset)) if offset < start else b""
         table += tail[max(0, offset - start) : max(0, offset + length - start)]
         with collector_paused():
@@ -64,12 +65,13 @@ def read_members(job: Job, source: Source) -> tuple[dict[bytes, ZipMember], dict
     ends = [*(member.header for member in members[1:]), offset][: len(members)]
     for member, end in zip(members, ends, strict=True):
         if _after_name(member) + member.stored > end:
-            raise invalid(source, f"its record {quote(member.name)} overlaps the next")
-    starts = _infer_starts(source, members, ends) or _read_starts(job, source, members, ends)
-    by_name = {member.name: member for member in members}
-    if len(by_name) < len(members):
+            raise _invalid(member, "overlaps the next")
+    if not _infer_starts(source, members, ends):
+        _read_starts(job, source, members, ends)
+    _inflate_on_reading(job, source, [it for it in members if it.method == _DEFLATED and it.size])
+    if len(by_name := {member.name: member for member in members}) < len(members):
         raise invalid(source, "two of its records have one name")
-    return by_name, _places(job, source, members, starts)
+    return by_name
 
 
 def _parse_end(source: Source, tail: bytes, start: int) -> tuple[int, int, int]:
@@ -85,17 +87,16 @@ def _parse_end(source: Source, tail: bytes, start: int) -> tuple[int, int, int]:
         if not 0 <= at < len(tail) or not tail.startswith(b"PK\6\6", at):
             raise struct.error
         _, count, length, offset = _END64.unpack_from(tail, at)
-    if count > limits.MAX_TENSORS + 64:  # A few members are not storages.
-        require_limit(source, "its tensor count", count, limits.MAX_TENSORS)
-    require_limit(source, "its zip directory's size", length, limits.MAX_TABLE_BYTES)
+    if count > MAX_TENSORS + 64:  # A few members are not storages.
+        require_limit(source, "its tensor count", count, MAX_TENSORS)
+    require_limit(source, "its zip directory's size", length, parsing.MAX_TABLE_BYTES)
     if offset + length != start + at:
         raise struct.error
     return count, length, offset
 
 
 def _parse_members(job: Job, source: Source, table: bytes, count: int) -> list[ZipMember]:
-    members = []
-    position = 0
+    members, position = [], 0
     for _ in range(count):
         job.raise_if_cancelled()
         magic, flags, method, crc, stored, size, named, extra, comment, header = (
@@ -106,40 +107,32 @@ def _parse_members(job: Job, source: Source, table: bytes, count: int) -> list[Z
         position += _CENTRAL.size + named
         name = table[position - named : position]
         if IN_ZIP64 in (size, stored, header):
-            size, stored, header = _widened(
-                table[position : position + extra], size, stored, header
-            )
+            fields = Cursor(table[position : position + extra])
+            while fields.number(2) != 1:  # Find the zip64 field.
+                fields.sized(2)
+            wide, narrow = Cursor(fields.sized(2)), (size, stored, header)
+            size, stored, header = (wide.number(8) if n == IN_ZIP64 else n for n in narrow)
         position += extra + comment
         if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
             raise invalid(source, f"its record {quote(name)} is neither stored nor deflated")
         if method == _STORED and size != stored:
             raise invalid(source, f"its record {quote(name)} has two sizes, {size} and {stored}")
-        if size > (most := stored * limits.MAX_INFLATION):
+        if size > (most := stored * _MAX_INFLATION):
             require_limit(source, f"the inflated size of {quote(name)}", size, most)
-        members.append(ZipMember(name, flags, method == _DEFLATED, crc, stored, size, header))
+        members.append(ZipMember(name, flags, method, crc, stored, size, header, source))
     if position != len(table):
         raise struct.error
     return members
 
 
-def _widened(extra: bytes, *numbers: int) -> list[int]:
-    """The numbers, with those that are too large taken from the zip64 field."""
-    fields = Cursor(extra)
-    while fields.number(2) != 1:
-        fields.sized(2)
-    wide = Cursor(fields.sized(2))
-    return [wide.number(8) if number == IN_ZIP64 else number for number in numbers]
-
-
-def _infer_starts(source: Source, members: Sequence[ZipMember], ends: Sequence[int]) -> list[int]:
-    """Where the members' bytes start, if the directory leaves no doubt of that. Otherwise empty.
+def _infer_starts(source: Source, members: Sequence[ZipMember], ends: Sequence[int]) -> bool:
+    """Set the members' starts from the directory. Returns whether that leaves no doubt.
 
     Only local headers state their own lengths. But a member with no room to spare starts right
     after its name. And torch's padding, or ours, is certain if, member after member, its rule
     accounts for every byte up to the next header. Any other tool's archive fails that test.
     """
     padded = members and source.head.startswith(b"FB", _after_name(members[0]))
-    starts = []
     for member, end in zip(members, ends, strict=True):
         start, descriptor = _after_name(member), 0
         # torch follows each member that has bytes with a descriptor, and `save` writes none.
@@ -151,9 +144,9 @@ def _infer_starts(source: Source, members: Sequence[ZipMember], ends: Sequence[i
         if padded and member.flags & _DESCRIPTOR:
             descriptor = 24 if max(member.size, member.header) >= IN_ZIP64 else 16
         if start + member.stored + descriptor != end:
-            return []
-        starts.append(start)
-    return starts
+            return False
+        member.start = start
+    return True
 
 
 def saved_start(header: int, name: bytes, nbytes: int) -> int:
@@ -167,49 +160,32 @@ def _after_name(member: ZipMember) -> int:
     return member.header + _LOCAL.size + len(member.name)
 
 
-def _read_starts(
-    job: Job, source: Source, members: Sequence[ZipMember], ends: Sequence[int]
-) -> list[int]:
+def _read_starts(job: Job, source: Source, members: list[ZipMember], ends: list[int]) -> None:
     spans = [(member.header, _LOCAL.size + len(member.name)) for member in members]
-    starts = []
     for member, end, local in zip(members, ends, read_spans(job, source, spans), strict=True):
         magic, named, extra = _LOCAL.unpack_from(local)
-        starts.append(member.header + _LOCAL.size + named + extra)
+        member.start = member.header + _LOCAL.size + named + extra
         if (magic, named, local[_LOCAL.size :]) != (MAGIC, len(member.name), member.name):
-            raise invalid(
-                source, f"its record {quote(member.name)} is not where its directory says"
-            )
-        if starts[-1] + member.stored > end:
-            raise invalid(source, f"its record {quote(member.name)} overlaps the next")
-    return starts
+            raise _invalid(member, "is not where its directory says")
+        if member.start + member.stored > end:
+            raise _invalid(member, "overlaps the next")
 
 
-def _places(
-    job: Job, source: Source, members: Sequence[ZipMember], starts: Sequence[int]
-) -> dict[bytes, Place]:
-    """A member inflates only from its start, so deflated neighbours make one sequential source."""
-    places: dict[bytes, Place] = {}
-    groups: list[list[tuple[ZipMember, int]]] = []
-    for member, offset in zip(members, starts, strict=True):
-        if not member.deflated or not member.size:
-            places[member.name] = source, offset
-        elif groups and (source.sequential or offset - groups[-1][0][1] < 4 * MiB):
-            groups[-1].append((member, offset))
-        else:
-            groups.append([(member, offset)])
-    for group in groups:
-        frames: list[Frame] = []
-        size = sum(member.size for member, _ in group)
-        plain, start = DecodedSource(job, source, frames, size, sequential=True), 0
-        for member, offset in group:
-            decode = partial(_inflate, source, member)
-            frames.append(Frame(start, member.size, offset, member.stored, decode))
-            places[member.name] = plain, start
-            start += member.size
-    return places
+def _inflate_on_reading(job: Job, source: Source, members: Sequence[ZipMember]) -> None:
+    """A member inflates only from its start, so neighbours make one sequential source."""
+    first = 0
+    for member in members:
+        if member is members[0] or not (source.sequential or member.start - first < 4 * MiB):
+            frames: list[Frame] = []
+            plain, first = DecodedSource(job, source, frames, 0), member.start
+            plain.sequential = True
+        decode = partial(_inflate, member)
+        frames.append(Frame(plain.size, member.size, member.start, member.stored, decode))
+        member.source, member.start = plain, plain.size
+        plain.size += member.size
 
 
-def _inflate(source: Source, member: ZipMember, reader: Reader) -> Iterator[bytes]:
+def _inflate(member: ZipMember, reader: Reader) -> Iterator[bytes]:
     """Yields the last bytes only once the stream has ended as declared."""
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     unread, due, last = member.stored, member.size, b""
@@ -230,7 +206,9 @@ def _inflate(source: Source, member: ZipMember, reader: Reader) -> Iterator[byte
     except zlib.error:
         due = -1
     if due or unread or not inflater.eof:
-        raise invalid(
-            source, f"its record {quote(member.name)} does not inflate to {member.size} bytes"
-        )
+        raise _invalid(member, f"does not inflate to {member.size} bytes")
     yield last
+
+
+def _invalid(member: ZipMember, cause: str) -> FormatError:
+    return invalid(member.source, f"its record {quote(member.name)} {cause}")

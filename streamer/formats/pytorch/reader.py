@@ -8,22 +8,30 @@ from typing import Any
 from streamer.errors import FormatError, IntegrityError, quote
 from streamer.formats.decoded import with_fixups
 from streamer.formats.index import Checksum, Index, TensorEntry
-from streamer.formats.limits import MAX_PICKLE_INFLATION, MAX_TABLE_BYTES, past_limit, require_limit
-from streamer.formats.parsing import Context, Crc32, truncated
+from streamer.formats.parsing import (
+    MAX_TABLE_BYTES,
+    Context,
+    Crc32,
+    past_limit,
+    require_limit,
+    truncated,
+)
 from streamer.runtime.collector import collector_paused
 from streamer.runtime.job import Job
 from streamer.sources.base import Source
 from streamer.units import MiB
 
-from .archive import MAGIC, Place, ZipMember, read_members
+from .archive import MAGIC, ZipMember, read_members
 from .tree import flatten, invalid
-from .unpickler import PickleError, UnfinishedError, unpickle
-from .vocabulary import Tensor, TorchVocabulary
+from .unpickler import UnfinishedError, unpickle
+from .vocabulary import PickleError, Storage, Tensor, Vocabulary
 
 SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_VERSION = 1001
+_MAX_PICKLE_INFLATION = 64
+_Places = Mapping[str, tuple[Source, int]]  # Where each storage starts.
 
 
 def matches(head: bytes) -> bool:
@@ -41,7 +49,7 @@ def read_index(source: Source, context: Context) -> Index:
 
 
 def _read_zip(job: Job, source: Source, verify: bool) -> Index:
-    members, places = read_members(job, source)
+    members = read_members(job, source)
     folder = _checkpoint_folder(source, members)
     pickle = members[folder + b"data.pkl"]
     has_crcs = pickle.crc != 0  # torch can be told to skip checksums, and then writes zeros.
@@ -49,8 +57,7 @@ def _read_zip(job: Job, source: Source, verify: bool) -> Index:
     def read(member: ZipMember, limit: int) -> bytes:
         """A member that says what the tensors mean. Its checksum is cheap, and always runs."""
         require_limit(source, f"the size of {quote(member.name)}", member.size, limit)
-        plain, start = places[member.name]
-        data = plain.read(start, member.size)
+        data = member.source.read(member.start, member.size)
         if (member.crc or has_crcs) and (crc := zlib.crc32(data)) != member.crc:
             raise (IntegrityError if verify else FormatError)(
                 f"{source.name}: its record {quote(member.name)} fails its CRC-32 check "
@@ -58,23 +65,31 @@ def _read_zip(job: Job, source: Source, verify: bool) -> Index:
             )
         return data
 
-    pickled = read(pickle, min(MAX_TABLE_BYTES, MiB + MAX_PICKLE_INFLATION * pickle.stored))
+    def member_of(storage: Storage) -> ZipMember:
+        member = members.get(b"%sdata/%s" % (folder, storage.key.encode(errors="replace")))
+        if member is None or member.size != storage.nbytes:
+            found = "no record" if member is None else f"a record of {member.size}"
+            cause = f"storage {quote(storage.key)} needs {storage.nbytes} bytes and has {found}"
+            raise invalid(source, cause)
+        return member
+
+    pickled = read(pickle, min(MAX_TABLE_BYTES, MiB + _MAX_PICKLE_INFLATION * pickle.stored))
     order = read(found, 16) if (found := members.get(folder + b"byteorder")) else b"little"
     if order not in (b"little", b"big"):
         raise invalid(source, f"its byte order is {quote(order)}")
-    vocabulary = TorchVocabulary(job, source)
+    vocabulary = Vocabulary(job, source)
     with collector_paused():
         tensors = flatten(unpickle(pickled, 0, vocabulary)[0], vocabulary, len(pickled))
-        stored = _storage_members(source, members, folder, vocabulary)
-        entries = _entries(tensors, {key: places[member.name] for key, member in stored.items()})
+        stored = {key: member_of(storage) for key, storage in vocabulary.storages.items()}
+        entries = _entries(tensors, {key: (it.source, it.start) for key, it in stored.items()})
         # torch may only have left room for the storages, as for a GPU to fill: none has a CRC.
         skipped = has_crcs and {member.crc for member in stored.values() if member.size} == {0}
         checks: dict[str, Checksum] = {}
         for name, tensor in tensors.items() if verify and not skipped else ():
             member = stored[key := tensor.storage.key]
             if key not in checks and (member.crc or has_crcs):
-                (plain, start), crc = places[member.name], member.crc.to_bytes(4, "big")
-                span = (plain, start, start + member.size)
+                span = (member.source, member.start, member.start + member.size)
+                crc = member.crc.to_bytes(4, "big")
                 checks[key] = Checksum(*span, "CRC-32", Crc32, crc, f"tensor {quote(name)}")
     if skipped:
         job.warn(
@@ -99,21 +114,6 @@ def _checkpoint_folder(source: Source, members: Mapping[bytes, ZipMember]) -> by
     return folder
 
 
-def _storage_members(
-    source: Source, members: Mapping[bytes, ZipMember], folder: bytes, vocabulary: TorchVocabulary
-) -> dict[str, ZipMember]:
-    stored = {}
-    for key, storage in vocabulary.storages.items():
-        member = members.get(b"%sdata/%s" % (folder, key.encode(errors="replace")))
-        if member is None or member.size != storage.nbytes:
-            has = "no record" if member is None else f"a record of {member.size}"
-            raise invalid(
-                source, f"storage {quote(key)} needs {storage.nbytes} bytes and has {has}"
-            )
-        stored[key] = member
-    return stored
-
-
 def _read_legacy(job: Job, source: Source) -> Index:
     """Five pickles, then each storage after its 8-byte element count."""
     (_, version, _, root, keys), end, vocabulary = _read_pickles(job, source)
@@ -136,11 +136,11 @@ def _read_legacy(job: Job, source: Source) -> Index:
     return _with_fixups(job, index, tensors, swap=False)
 
 
-def _read_pickles(job: Job, source: Source) -> tuple[list[Any], int, TorchVocabulary]:
+def _read_pickles(job: Job, source: Source) -> tuple[list[Any], int, Vocabulary]:
     """Nothing declares their length, so try again with more bytes until they end."""
     data = source.head
     while True:
-        values, position, vocabulary = [], 0, TorchVocabulary(job, source)
+        values, position, vocabulary = [], 0, Vocabulary(job, source)
         with suppress(UnfinishedError), collector_paused():
             for _ in range(5):
                 value, position = unpickle(data, position, vocabulary)
@@ -154,7 +154,7 @@ def _read_pickles(job: Job, source: Source) -> tuple[list[Any], int, TorchVocabu
         data += source.read(len(data), min(8 * len(data), source.size, MAX_TABLE_BYTES) - len(data))
 
 
-def _entries(tensors: Mapping[str, Tensor], places: Mapping[str, Place]) -> list[TensorEntry]:
+def _entries(tensors: Mapping[str, Tensor], places: _Places) -> list[TensorEntry]:
     return [
         TensorEntry(name, t.dtype, t.shape, *places[t.storage.key], t.nbytes, t.view)
         for name, t in tensors.items()

@@ -3,18 +3,17 @@
 from collections.abc import Iterable
 
 from streamer.errors import FormatError, quote, quote_all
-from streamer.formats.limits import MAX_NESTING, MAX_TENSORS, past_limit
+from streamer.formats.parsing import MAX_NESTING, MAX_TENSORS, past_limit
 from streamer.sources.base import Source
 from streamer.units import MiB
 
-from .unpickler import Node
-from .vocabulary import Tensor, TorchVocabulary
+from .vocabulary import Node, Tensor, Vocabulary
 
 _LONE_NAME = "tensor"
 _BRANCHES = (Tensor, Node, list, tuple)
 
 
-def flatten(root: object, vocabulary: TorchVocabulary, pickle_bytes: int) -> dict[str, Tensor]:
+def flatten(root: object, vocabulary: Vocabulary, pickle_bytes: int) -> dict[str, Tensor]:
     """The tensors in dicts, lists and tuples. Warns of whatever else the pickle called for."""
     job, source = vocabulary.job, vocabulary.source
     tensors: dict[str, Tensor] = {}

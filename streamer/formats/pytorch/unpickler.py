@@ -7,7 +7,9 @@ that the file builds.
 
 import struct
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
+
+from .vocabulary import Node, PickleError, Vocabulary
 
 _PAUSE_EVERY = 1 << 14
 _U32 = struct.Struct("<I").unpack_from
@@ -27,33 +29,8 @@ _SIZED: dict[int, tuple[int, Callable[[bytes], object]]] = {
 }
 
 
-class PickleError(ValueError):
-    """The pickle is not valid."""
-
-
 class UnfinishedError(PickleError):
     """The bytes end before the pickle does."""
-
-
-class Node:
-    """A dict, a set, or an object that is not built."""
-
-    __slots__ = ("kind", "pairs")
-
-    def __init__(self, kind: str = "") -> None:
-        self.kind = kind
-        self.pairs: list[Any] = []
-        """Keys and values in turn."""
-
-
-class Vocabulary(Protocol):
-    """What a pickle's globals and persistent ids stand for."""
-
-    def find(self, name: str) -> object: ...
-    def call(self, function: object, arguments: tuple[Any, ...]) -> object: ...
-    def persistent(self, identity: object) -> object: ...
-    def count_steps(self, steps: int) -> None:
-        """Called with the number of opcodes run since the last call. It may raise to stop them."""
 
 
 def unpickle(data: bytes, position: int, vocabulary: Vocabulary) -> tuple[object, int]:

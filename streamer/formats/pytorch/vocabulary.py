@@ -5,12 +5,10 @@ from typing import Any
 
 from streamer.dtypes import CASTABLE, DTYPES, UINT8, DType, dtype_named
 from streamer.formats.decoded import Fixup
-from streamer.formats.limits import MAX_RANK, MAX_TENSORS, is_shape, past_limit
+from streamer.formats.parsing import MAX_RANK, MAX_TENSORS, is_shape, past_limit
 from streamer.regions import View
 from streamer.runtime.job import Job
 from streamer.sources.base import Source
-
-from .unpickler import Node, PickleError
 
 STORAGE_CLASSES = {
     "float32": "FloatStorage",
@@ -49,6 +47,21 @@ _MAX_STEPS = 4_000_000
 _MAX_STEPS_PER_TENSOR = 64  # torch spends about 30.
 
 
+class PickleError(ValueError):
+    """The pickle is not valid."""
+
+
+class Node:
+    """A dict, a set, or an object that is not built."""
+
+    __slots__ = ("kind", "pairs")
+
+    def __init__(self, kind: str = "") -> None:
+        self.kind = kind
+        self.pairs: list[Any] = []
+        """Keys and values in turn."""
+
+
 @dataclass(slots=True)
 class Global:
     name: str
@@ -75,7 +88,9 @@ class Tensor:
 
 
 @dataclass
-class TorchVocabulary:
+class Vocabulary:
+    """Gives a pickle's globals, calls and persistent ids their meaning."""
+
     job: Job
     source: Source
     foreign: dict[str, None] = field(default_factory=dict)

@@ -10,8 +10,7 @@ from typing import Any
 from streamer.dtypes import DTYPES
 from streamer.errors import FormatError, quote
 from streamer.formats.index import Index, TensorEntry
-from streamer.formats.limits import MAX_TENSORS, is_shape, require_limit
-from streamer.formats.parsing import Context, truncated
+from streamer.formats.parsing import MAX_TENSORS, Context, is_shape, require_limit, truncated
 from streamer.runtime.collector import collector_paused, named_tuples
 from streamer.sources.base import Source
 

@@ -4,12 +4,10 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from types import ModuleType
 
 from streamer.errors import BudgetError, IntegrityError, OptionError, quote
 from streamer.formats.decoded import DecodedSource, Frame
-from streamer.formats.limits import require_limit
-from streamer.formats.parsing import take
+from streamer.formats.parsing import require_limit, take
 from streamer.runtime.job import Job
 from streamer.sources.base import Reader, Source
 from streamer.units import GiB, MiB
@@ -29,22 +27,26 @@ def decrypted(
     job: Job, source: Source, key: str | bytes, tensors: Sequence[tuple[Row, Encryption]]
 ) -> tuple[Source, dict[str, int]]:
     """The plain bytes, and where each tensor lies in them. A wrong key is refused here."""
+    try:
+        import nacl.bindings
+        import nacl.exceptions
+    except ImportError:
+        raise OptionError(
+            f"{source.name} is encrypted, which needs PyNaCl; install tensor-streamer[crypto]"
+        ) from None
     derivations = {how.derivation for _, how in tensors}
     if isinstance(key, str):
         require_limit(source, "the number of key salts", len(derivations), _MAX_SALTS)
     keys = {derivation: _key(job, source, key, derivation) for derivation in derivations}
-    nacl = _nacl(source)
 
-    def decrypt(
-        name: str, how: Encryption, number: int, nbytes: int, reader: Reader
-    ) -> list[bytes]:
-        box = how.macs[number * MAC_BYTES : (number + 1) * MAC_BYTES] + take(reader, nbytes)
+    def decrypt(row: Row, how: Encryption, number: int, nbytes: int, at: Reader) -> list[bytes]:
+        box = how.macs[number * MAC_BYTES : (number + 1) * MAC_BYTES] + take(at, nbytes)
         nonce = chunk_nonce(how.nonce, number)
         try:
             return [nacl.bindings.crypto_secretbox_open_easy(box, nonce, keys[how.derivation])]
         except nacl.exceptions.CryptoError:
             raise _MacError(
-                f"{source.name}: tensor {quote(name)} fails authentication in chunk {number}; "
+                f"{source.name}: tensor {quote(row.name)} fails authentication in chunk {number}; "
                 "fetch the file again",
                 source=source.name,
             ) from None
@@ -58,7 +60,7 @@ def decrypted(
         starts[row.name] = row.offset + shift
         for number, done in enumerate(range(0, row.nbytes, how.chunk_bytes)):
             offset, nbytes = row.offset + done, min(how.chunk_bytes, row.nbytes - done)
-            decode = partial(decrypt, row.name, how, number, nbytes)
+            decode = partial(decrypt, row, how, number, nbytes)
             frames.append(Frame(offset + shift, nbytes, offset, nbytes, decode))
     plain = DecodedSource(job, source, frames, source.size + shift)
     # One chunk that decrypts proves the key. A second try tells a wrong key from a damaged chunk.
@@ -74,6 +76,8 @@ def decrypted(
 
 
 def _key(job: Job, source: Source, key: str | bytes, derivation: Derivation | None) -> bytes:
+    import nacl.pwhash
+
     if not isinstance(key, str):
         if len(key) != KEY_BYTES:
             raise OptionError(
@@ -94,7 +98,6 @@ def _key(job: Job, source: Source, key: str | bytes, derivation: Derivation | No
         passphrase = key.encode(errors="surrogateescape")
     except UnicodeEncodeError:
         raise OptionError("the passphrase is not valid Unicode; check it") from None
-    nacl = _nacl(source)
     known: dict[tuple[Derivation, bytes], bytes] = job.shared("derived keys", dict)
     # One at a time: shards often share a salt, and each derivation takes much memory.
     with job.shared(_key, threading.Lock):
@@ -110,15 +113,3 @@ def _key(job: Job, source: Source, key: str | bytes, derivation: Derivation | No
                 ) from None
             known[derivation, passphrase] = raw
         return known[derivation, passphrase]
-
-
-def _nacl(source: Source) -> ModuleType:
-    try:
-        import nacl.bindings
-        import nacl.exceptions
-        import nacl.pwhash
-    except ImportError:
-        raise OptionError(
-            f"{source.name} is encrypted, which needs PyNaCl; install tensor-streamer[crypto]"
-        ) from None
-    return nacl

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from streamer.dtypes import DType, dtype_named
 from streamer.errors import quote
-from streamer.formats.limits import MAX_NESTING, MAX_RANK, is_shape
-from streamer.formats.parsing import Cursor
+from streamer.formats.parsing import MAX_NESTING, MAX_RANK, Cursor, is_shape
 
 MAGIC = b"|TZR|"
 FILE_HEADER = struct.Struct("<5sI32sQ8xQQ")  # Magic, version, flags, bytes, tensors, index size.

@@ -10,8 +10,17 @@ from operator import attrgetter
 from streamer.errors import FormatError, IntegrityError, OptionError, StreamerError, quote
 from streamer.formats.decoded import DecodedSource, Fixup, with_fixups
 from streamer.formats.index import Checksum, Hasher, Index, TensorEntry
-from streamer.formats.limits import MAX_TABLE_BYTES, MAX_TENSORS, PARSED_TENSOR_BYTES, require_limit
-from streamer.formats.parsing import Context, Crc32, Cursor, read_spans, truncated
+from streamer.formats.parsing import (
+    MAX_TABLE_BYTES,
+    MAX_TENSORS,
+    PARSED_TENSOR_BYTES,
+    Context,
+    Crc32,
+    Cursor,
+    read_spans,
+    require_limit,
+    truncated,
+)
 from streamer.runtime.collector import collector_paused
 from streamer.runtime.job import Job
 from streamer.sources.base import Source
@@ -59,13 +68,11 @@ def read_index(source: Source, context: Context) -> Index:
                 used += place[2]
             entries.append(TensorEntry(row.name, row.dtype, row.shape, *place))
         for row in rows if context.verify else ():
+            header, subject = found[row.name], f"tensor {quote(row.name)}"
             span = plain, starts[row.name], starts[row.name] + row.nbytes
-            for kind, digest in found[row.name].digests.items():
-                algorithm, make = _HASHES[kind]
-                hasher = partial(make, found[row.name].hashed)
-                checks.append(
-                    Checksum(*span, algorithm, hasher, digest, f"tensor {quote(row.name)}")
-                )
+            for kind, digest in header.digests.items():
+                name, make = _HASHES[kind]
+                checks.append(Checksum(*span, name, partial(make, header.hashed), digest, subject))
     unchecked = [e for e in entries if not found[e.name].digests] if context.verify else []
     index = Index(entries, [source], "tensorizer", {}, checks, unchecked, encrypted)
     swaps = {row.name: Fixup(swap=True) for row in rows if row.big_endian and row.nbytes}
@@ -119,13 +126,11 @@ def _require_exact_cover(source: Source, rows: Sequence[Row], position: int) -> 
         # A header holds a name, and 16 bytes for each cipher chunk of at least 1 KiB.
         longest = min(128 * KiB + row.nbytes // 64, 64 * MiB)
         if row.header != position or not 0 < row.offset - position <= longest:
-            raise _invalid(
-                source, f"tensor {quote(row.name)} is not where byte {position} calls for it"
-            )
+            cause = f"tensor {quote(row.name)} is not where byte {position} calls for it"
+            raise _invalid(source, cause)
         if row.nbytes not in (0, needed := _plain_bytes(row)):
-            raise _invalid(
-                source, f"tensor {quote(row.name)} needs {needed} bytes and has {row.nbytes}"
-            )
+            cause = f"tensor {quote(row.name)} needs {needed} bytes and has {row.nbytes}"
+            raise _invalid(source, cause)
         position = row.offset + row.nbytes
     # A serializer that was never closed leaves no end mark, and tensorizer reads its files.
     if position != source.size < position + END_MARK_BYTES:
