@@ -1,75 +1,60 @@
-"""Making bytes that are read apart from the checked pass agree with that pass.
+"""Checking that bytes which are read apart from the verified pass agree with that pass.
 
-A checksum vouches only for the reading that it hashed. A header, or the second copy of a tied
-tensor, comes from another reading, which could be damaged on its own.
+A checksum covers only the read that it hashed. A header, or the second copy of a tied tensor,
+comes from another read, which could be damaged on its own.
 """
 
-import hashlib
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from hashlib import sha256
 
 from streamer.errors import IntegrityError
-from streamer.formats.index import Checksum, Hasher
+from streamer.formats.index import Checksum
 from streamer.sources.base import Source
 
-SECOND_READING = "second reading"
-"""Stands for the algorithm in these checks, which are none of the file's own."""
+REREAD = "second reading"
+"""The `algorithm` of these checks, which are none of the file's own."""
 
 
-class Rereading:
-    """One range that is read twice. Whichever reading ends last compares the two."""
+def reread_check(source: Source, start: int, stop: int, subject: str, *digests: bytes) -> Checksum:
+    """A check to run on each read of a range, whose `digest` compares it with the first read.
 
-    def __init__(self, source: Source, start: int, stop: int, subject: str) -> None:
-        self._digest: bytes | None = None
-        self._lock = threading.Lock()
-        witness = partial(_Witness, self)
-        self.check = Checksum(
-            source, start, stop, SECOND_READING, witness, b"", subject, always=True
-        )
-        """For the checked pass. The other reading feeds a hasher from it too, up to its digest."""
-
-    def compare(self, digest: bytes) -> None:
-        with self._lock:
-            self._digest = self._digest or digest
-        if digest != self._digest:
-            raise IntegrityError(
-                f"{self.check.source.name}: {self.check.subject} was read twice and came out "
-                "differently; try again, and check its disk or its network",
-                source=self.check.source.name,
-            )
+    `digests` may give the SHA-256 of a read that has already happened.
+    """
+    hasher = partial(_Comparer, source.name, subject, list(digests))
+    return Checksum(source, start, stop, REREAD, hasher, b"", subject, always=True)
 
 
-class _Witness:
-    def __init__(self, rereading: Rereading) -> None:
-        self._rereading = rereading
-        self._hasher = hashlib.sha256()
+@contextmanager
+def digest_checks(file: Source, checks: list[Checksum]) -> Iterator[Source]:
+    """Add the store's digest of a file to `checks`, and a check of each header read meanwhile."""
+    assert file.sha256 is not None
+    reads = [(0, len(file.head), sha256(file.head).digest())]
+    file.on_read = lambda at, data: reads.append((at, at + len(data), sha256(data).digest()))
+    yield file
+    file.on_read = None
+    # Say that it is cached, since loading again would only read the same damaged copy.
+    what = "the whole file" if file.remote else "the whole file, as cached on this machine,"
+    checks.append(Checksum(file, 0, file.size, "SHA-256", sha256, file.sha256, what, always=True))
+    # Sorted, since several threads read headers, and ranks must agree on the order of checks.
+    checks += [reread_check(file, at, stop, "its header", sha) for at, stop, sha in sorted(reads)]
+
+
+class _Comparer:
+    def __init__(self, name: str, subject: str, digests: list[bytes]) -> None:
+        self._name, self._subject, self._digests = name, subject, digests
+        self._hasher = sha256()
 
     def update(self, data: memoryview, /) -> None:
         self._hasher.update(data)
 
     def digest(self) -> bytes:
-        self._rereading.compare(self._hasher.digest())
+        self._digests.append(digest := self._hasher.digest())
+        if digest != self._digests[0]:
+            raise IntegrityError(
+                f"{self._name}: {self._subject} was read twice and came out "
+                "differently; try again, and check its disk or its network",
+                source=self._name,
+            )
         return b""
-
-
-@contextmanager
-def header_checks(source: Source) -> Iterator[list[Checksum]]:
-    """Yields a list that gains a check for each small read of the source, and for its head."""
-    checks: list[Checksum] = []
-
-    def note(offset: int, data: bytes) -> None:
-        check = Rereading(source, offset, offset + len(data), "its header").check
-        hasher: Hasher = check.hasher()
-        hasher.update(memoryview(data))
-        hasher.digest()
-        checks.append(check)
-
-    note(0, source.head)
-    source.on_read = note
-    try:
-        yield checks
-    finally:
-        source.on_read = None
-        checks.sort(key=lambda check: (check.start, check.stop))  # Ranks must agree on the order.

@@ -1,15 +1,15 @@
 """From what the caller named to one validated index of the whole model."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
 from streamer.errors import FormatError, IntegrityError, NotFoundError, quote_all
-from streamer.formats import index_file
+from streamer.formats import FORMATS, index_file
 from streamer.formats.index import Checksum, Index, TensorEntry
-from streamer.formats.reading import Reading
+from streamer.formats.parsing import Context, map_io
 from streamer.runtime.job import Job
 from streamer.sources import layouts
 from streamer.sources.base import PROBE_BYTES, Location, Source
@@ -17,8 +17,8 @@ from streamer.sources.cache import Locator
 from streamer.spec import LoadSpec
 from streamer.urls import redact
 
-from .discover import discover, read_shard_index
-from .rereading import header_checks
+from .discover import File, OpenFile, discover, read_shard_index
+from .rereading import digest_checks
 
 _CONCURRENCY = 32
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 async def resolve(
     job: Job, sources: Sequence[str], spec: LoadSpec, *, headers_only: bool = False
 ) -> Index:
-    """Open every file and read every header, and warn of any protection asked for in vain.
+    """Open every file and read every header, and warn if `verify` or `key` has no effect.
 
     `headers_only` promises that no tensor will be read, so an encrypted file needs no key.
     """
@@ -50,21 +50,29 @@ async def resolve(
 async def index_sources(
     job: Job, sources: Sequence[str], spec: LoadSpec, *, headers_only: bool = False
 ) -> Index:
-    reading = Reading(job, spec.verify, spec.key, headers_only)
     locator = Locator(job, sources, spec.variant)
-    await _require_room_for_heads(job, redact(sources[0]), len(sources))
-    found = await job.map(
-        lambda source: discover(locator.locate(source), spec.variant, job.warn),
-        sources,
-        _CONCURRENCY,
-    )
-    files = [file for group in found for file in group]
-    await _require_room_for_heads(job, files[0].location.name, len(files) - len(sources))
-    opened = await job.map(lambda file: file.source or file.location.open(), files, _CONCURRENCY)
-    parts = await _index_all(reading, [s for s in opened if not _is_shard_index(s)])
-    for file, source in zip(files, opened, strict=True):
+    index_one = partial(_index_one, job, spec, headers_only)
+
+    def find(source: str) -> list[File]:
+        return discover(locator.locate(source), spec.variant, job.warn)
+
+    if len(sources) > 1:
+        await job.run(job.guard.check_memory, redact(sources[0]), len(sources) * PROBE_BYTES)
+    files = [file for found in await job.map(find, sources, _CONCURRENCY) for file in found]
+    if (more := len(files) - len(sources)) > 1:
+        await job.run(job.guard.check_memory, files[0].location.name, more * PROBE_BYTES)
+    opened = await job.map(File.open, files, _CONCURRENCY)
+    weights = [file for file in opened if not _is_shard_index(file[1])]
+    parts = await job.map(index_one, weights, _CONCURRENCY)
+    for location, source in opened:
         if _is_shard_index(source):
-            parts.append(await _index_sharded(reading, source, file.location.parent()))
+            parsed_bytes = 6 * min(source.size, layouts.MAX_INDEX_BYTES)
+            await job.run(job.guard.check_memory, source.name, parsed_bytes)
+            weight_map = await job.run(read_shard_index, source)
+            shards = await job.run(_open_siblings, job, location, sorted({*weight_map.values()}))
+            indexes = await job.map(index_one, shards.values(), _CONCURRENCY)
+            by_shard = dict(zip(shards, indexes, strict=True))
+            parts.append(await job.run(_follow, job, source, weight_map, by_shard))
     await locator.remember()
     index = parts[0] if len(parts) == 1 else await job.run(_merge, parts)
     for it in index.files:
@@ -73,101 +81,85 @@ async def index_sources(
     return index
 
 
-async def _require_room_for_heads(job: Job, name: str, files: int) -> None:
-    if files > 1:
-        await job.run(job.guard.check_memory, name, files * PROBE_BYTES)
-
-
 def _is_shard_index(source: Source) -> bool:
     # A safetensors file starts with `{` too when its header's length is 123 modulo 256.
-    return source.head[5:8] != b"\0\0\0" and layouts.is_shard_index(source.head)
+    is_json = source.head[5:8] != b"\0\0\0" and layouts.is_shard_index(source.head)
+    return is_json and not any(format.matches(source.head) for format in FORMATS[1:])
 
 
-async def _index_all(reading: Reading, sources: Sequence[Source]) -> list[Index]:
-    return await reading.job.map(partial(_index_one, reading), sources, _CONCURRENCY)
+def _open_siblings(job: Job, at: Location, paths: Sequence[str]) -> dict[str, OpenFile]:
+    folder, opened = at.parent(), dict[str, OpenFile]()
+
+    def open_if_present(path: str) -> None:
+        job.raise_if_cancelled()
+        with suppress(NotFoundError):
+            opened[path] = File(folder.child(path)).open()
+
+    if outside := [path for path in paths if not layouts.stays_inside(path)]:
+        raise FormatError(f"{at.name} names {quote_all(outside)}; files must lie within its folder")
+    if len(paths) > 1:
+        job.guard.check_memory(at.name, len(paths) * PROBE_BYTES)
+    map_io(job, open_if_present, paths)
+    if missing := quote_all([path for path in paths if path not in opened]):
+        raise NotFoundError(f"{at.name} names shards that do not exist: {missing}; fetch them")
+    return {path: opened[path] for path in paths}
 
 
-def _index_one(reading: Reading, source: Source) -> Index:
-    if not reading.verify or source.sha256 is None:
-        return _indexed(reading, source)
-    with header_checks(source) as headers:
-        index = _indexed(reading, source)
-    # Loading again would only read the same damaged copy.
-    subject = "the whole file" if source.remote else "the whole file, as cached on this machine,"
-    whole = Checksum(
-        source, 0, source.size, "SHA-256", hashlib.sha256, source.sha256, subject, True
-    )
-    return replace(index, checks=[*index.checks, whole, *headers], unchecked=())
+def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: OpenFile) -> Index:
+    """Index a file and the siblings that its format opens, with their store's digests."""
+    location, source = file
+    siblings: dict[str, Source] = {}
+    checks: list[Checksum] = []
 
+    def open_siblings(paths: Sequence[str]) -> list[Source]:
+        new = [path for path in dict.fromkeys(paths) if path not in siblings]
+        for path, (_, sibling) in _open_siblings(job, location, new).items():
+            siblings[path] = checked(sibling)
+        return [siblings[path] for path in paths]
 
-def _indexed(reading: Reading, source: Source) -> Index:
-    index = index_file(source, reading)
+    def checked(file: Source) -> Source:
+        has_digest = spec.verify and file.sha256 is not None
+        return stack.enter_context(digest_checks(file, checks)) if has_digest else file
+
+    with ExitStack() as stack:
+        context = Context(job, open_siblings, spec.verify, spec.key, headers_only)
+        index = index_file(checked(source), context)
+    files = [source, *siblings.values()]
     for check in index.checks:
-        # No read will come by a tensor without bytes, yet its checksum may cover its header.
+        # No read passes over a tensor without bytes, yet its checksum may cover its header.
         if check.start == check.stop and check.hasher().digest() != check.expected:
             raise IntegrityError(
                 f"{source.name}: {check.subject} fails its {check.algorithm} check; "
                 "fetch the file again",
                 source=source.name,
             )
-    return index
+    unchecked = index.unchecked if index.checks else index.entries
+    if not spec.verify or all(each.sha256 is not None for each in files):
+        unchecked = ()
+    return replace(index, files=files, checks=[*index.checks, *checks], unchecked=unchecked)
 
 
-async def _index_sharded(reading: Reading, source: Source, folder: Location) -> Index:
-    job = reading.job
-    await job.run(
-        job.guard.check_memory, source.name, 6 * min(source.size, layouts.MAX_INDEX_BYTES)
-    )
-    weight_map = await job.run(read_shard_index, source)
-    shards = sorted(set(weight_map.values()))
-    await _require_room_for_heads(job, source.name, len(shards))
-    opened = await job.map(
-        lambda shard: _open_if_present(folder.child(shard)), shards, _CONCURRENCY
-    )
-    if missing := [shard for shard, file in zip(shards, opened, strict=True) if file is None]:
-        raise NotFoundError(
-            f"{source.name} names shards that do not exist: {quote_all(missing)}; fetch them"
-        )
-    parts = await _index_all(reading, [file for file in opened if file])
-    return await job.run(_follow, job, source, weight_map, dict(zip(shards, parts, strict=True)))
-
-
-def _open_if_present(location: Location) -> Source | None:
-    try:
-        return location.open()
-    except NotFoundError:
-        return None
-
-
-def _follow(
-    job: Job, source: Source, weight_map: dict[str, str], shards: dict[str, Index]
-) -> Index:
+def _follow(job: Job, at: Source, weight_map: dict[str, str], shards: dict[str, Index]) -> Index:
     """Take each tensor from the shard that the index names, and from no other."""
-
-    def listed(entries: Sequence[TensorEntry], shard: str) -> list[TensorEntry]:
-        return [entry for entry in entries if weight_map.get(entry.name) == shard]
-
-    index = _merge(
-        [
-            replace(
-                part, entries=listed(part.entries, shard), unchecked=listed(part.unchecked, shard)
-            )
-            for shard, part in shards.items()
-        ]
-    )
+    parts = []
+    for shard, part in shards.items():
+        entries = [entry for entry in part.entries if weight_map.get(entry.name) == shard]
+        unchecked = [entry for entry in part.unchecked if weight_map.get(entry.name) == shard]
+        parts.append(replace(part, entries=entries, unchecked=unchecked))
+    index = _merge(parts)
     if len(index.entries) < len(weight_map):
         found = {entry.name for entry in index.entries}
         missing = [f"{name} in {shard}" for name, shard in weight_map.items() if name not in found]
         raise FormatError(
-            f"{source.name} lists tensors that their shards lack: {quote_all(missing)}; "
+            f"{at.name} lists tensors that their shards lack: {quote_all(missing)}; "
             "fetch the index and its shards from one revision"
         )
     if left := [e for part in shards.values() for e in part.entries if e.name not in weight_map]:
         job.warn(
-            f"{source.name} does not list {len(left)} tensors of its shards, which are left out: "
+            f"{at.name} does not list {len(left)} tensors of its shards, which are left out: "
             f"{quote_all([entry.name for entry in left], 3)}; to load them, list them there"
         )
-    return replace(index, files=[source, *index.files])
+    return replace(index, files=[at, *index.files])
 
 
 def _merge(parts: Sequence[Index]) -> Index:
