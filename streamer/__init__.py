@@ -7,92 +7,53 @@ first use, so that a process that only talks to the daemon does not wait for tor
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .errors import (
-    BudgetError,
-    BusyError,
-    ConflictError,
-    DaemonError,
-    DeadlineError,
-    DeniedError,
-    DeviceError,
-    FormatError,
-    IntegrityError,
-    NotAllowedError,
-    NotFoundError,
-    OptionError,
-    SourceError,
-    StreamerError,
-    StreamerWarning,
-    UnauthorizedError,
-    UnknownModelError,
-    UnreachableError,
-)
+from .errors import BudgetError as BudgetError
+from .errors import BusyError as BusyError
+from .errors import ConflictError as ConflictError
+from .errors import DaemonError as DaemonError
+from .errors import DeadlineError as DeadlineError
+from .errors import DeniedError as DeniedError
+from .errors import DeviceError as DeviceError
+from .errors import FormatError as FormatError
+from .errors import IntegrityError as IntegrityError
+from .errors import NotAllowedError as NotAllowedError
+from .errors import NotFoundError as NotFoundError
+from .errors import OptionError as OptionError
+from .errors import SourceError as SourceError
+from .errors import StreamerError as StreamerError
+from .errors import StreamerWarning as StreamerWarning
+from .errors import UnauthorizedError as UnauthorizedError
+from .errors import UnknownModelError as UnknownModelError
+from .errors import UnreachableError as UnreachableError
 
 if TYPE_CHECKING:
-    from .api.checkpoint import Checkpoint
+    from .api.checkpoint import Checkpoint as Checkpoint
     from .api.checkpoint import open as open
-    from .api.client import AsyncClient, Client
-    from .api.conversion import convert
-    from .api.inspection import Inspection, TensorInfo, inspect
-    from .api.loading import aload, astream, load, stream
-    from .api.model_folders import model_folder
-    from .api.reads import Read
-    from .api.verification import verify
-    from .config import Config
-    from .integrations.transformers.pretrained import from_pretrained
-    from .nn.module import load_into
-    from .protocol.status import ModelStatus
-    from .spec import Shard
-    from .stats import MemoryUse, Stats
-    from .writers.saving import save
+    from .api.client import AsyncClient as AsyncClient
+    from .api.client import Client as Client
+    from .api.conversion import convert as convert
+    from .api.inspection import Inspection as Inspection
+    from .api.inspection import TensorInfo as TensorInfo
+    from .api.inspection import inspect as inspect
+    from .api.loading import aload as aload
+    from .api.loading import astream as astream
+    from .api.loading import load as load
+    from .api.loading import stream as stream
+    from .api.model_folders import model_folder as model_folder
+    from .api.reads import Read as Read
+    from .api.verification import verify as verify
+    from .config import Config as Config
+    from .integrations.transformers.pretrained import from_pretrained as from_pretrained
+    from .nn.module import load_into as load_into
+    from .protocol.status import ModelStatus as ModelStatus
+    from .spec import Shard as Shard
+    from .stats import MemoryUse as MemoryUse
+    from .stats import Stats as Stats
+    from .writers.saving import save as save
 
 __version__ = "0.1.0"
 
-# `open` is left out, since `from streamer import *` would hide the builtin.
-__all__ = [
-    "AsyncClient",
-    "BudgetError",
-    "BusyError",
-    "Checkpoint",
-    "Client",
-    "Config",
-    "ConflictError",
-    "DaemonError",
-    "DeadlineError",
-    "DeniedError",
-    "DeviceError",
-    "FormatError",
-    "Inspection",
-    "IntegrityError",
-    "MemoryUse",
-    "ModelStatus",
-    "NotAllowedError",
-    "NotFoundError",
-    "OptionError",
-    "Read",
-    "Shard",
-    "SourceError",
-    "Stats",
-    "StreamerError",
-    "StreamerWarning",
-    "TensorInfo",
-    "UnauthorizedError",
-    "UnknownModelError",
-    "UnreachableError",
-    "aload",
-    "astream",
-    "convert",
-    "from_pretrained",
-    "inspect",
-    "load",
-    "load_into",
-    "model_folder",
-    "save",
-    "stream",
-    "verify",
-]
-
-_HOMES = {
+_MODULES = {
     "api.checkpoint": ("Checkpoint", "open"),
     "api.client": ("AsyncClient", "Client"),
     "api.conversion": ("convert",),
@@ -111,9 +72,12 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = [name for name in globals() if name.endswith(("Error", "Warning"))]
+    # `open` is left out, since `from streamer import *` would hide the builtin.
+    __all__ += [name for names in _MODULES.values() for name in names if name != "open"]
 
     def __getattr__(name: str) -> object:
-        for module, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
                 value = globals()[name] = getattr(import_module(f".{module}", __name__), name)
                 return value

@@ -4,19 +4,19 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Generator, Iterable, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Self, Unpack
 
 import torch
 
-from streamer.devices import HOST, DeviceArgument, open_device
+from streamer.devices import HOST, open_device
 from streamer.devices.caller import Caller
 from streamer.devices.copies import BATCH_BYTES
 from streamer.devices.tensors import Batch, bytes_reached, is_plain, to_torch
-from streamer.distributed.ranks import Ranks, joined
+from streamer.distributed.ranks import joined
 from streamer.dtypes import parse_cast
 from streamer.errors import OptionError
 from streamer.loading import pipeline
@@ -36,9 +36,11 @@ from streamer.units import power_of_two_below
 from streamer.urls import SourceArgument, parse_source
 
 from .inspection import Inspection, describe
-from .reads import Read, ReadBatch, number_of
+from .reads import Read, ReadBatch
 
-_MOVES_AT_ONCE = 4
+_Device = str | int | torch.device | None
+_Cast = torch.dtype | str | None
+_MOVES_AT_ONCE = 4  # transformers moves tensors on this many threads.
 
 
 @shows_keywords(LoadOptions)
@@ -58,8 +60,8 @@ def open(
     checkpoint = Checkpoint(parse_options(options))
     try:
         run_blocking(checkpoint._open(parse_source(source), parse_patterns("files", files)))
-    except BaseException as error:
-        checkpoint._close(error)
+    except BaseException:
+        checkpoint.close()
         raise
     return checkpoint
 
@@ -68,18 +70,15 @@ class Checkpoint:
     """An open checkpoint, from `streamer.open`. Close it, or use it in a `with`.
 
     A read that fails in transfer, or a stream that is left early, ends it. A bad name does not.
+    With `group`, `open` and each read are collective calls.
     """
 
     def __init__(self, options: Options) -> None:
-        self._options = options
-        self._job = Job(options.config)
-        self._close_job = weakref.finalize(self, self._job.close)
-        self._close_job.atexit = False
-        self._pid = os.getpid()
-        self._ended = False
-        self._running: dict[asyncio.Task[object], threading.Event] = {}
-        # Join now, so that the other ranks hear of a failure that comes before the first read.
-        self._ranks = None if options.group is None else Ranks(self._job, options.group)
+        self._options, self._job, self._pid = options, Job(options.config), os.getpid()
+        self._finalizer = weakref.finalize(self, _close_unless_forked, self._job, self._pid)
+        self._finalizer.atexit = False
+        self._calls: set[threading.Event] = set()
+        self._has_read = False
 
     @cached_property
     def info(self) -> Inspection:
@@ -87,68 +86,55 @@ class Checkpoint:
         return describe(self._index, list(self._entries.values()), to_torch)
 
     def read(
-        self,
-        reads: Iterable[str | Read],
-        *,
-        device: "DeviceArgument | None" = None,
-        dtype: torch.dtype | str | None = None,
+        self, reads: Iterable[str | Read], *, device: _Device = None, dtype: _Cast = None
     ) -> list[torch.Tensor]:
         """A tensor for each name or `Read`, in order. Ask for many at once, which is far faster.
 
         Example:
             >>> weight, bias = checkpoint.read(["fc.weight", "fc.bias"], dtype="bf16")
         """
-        batch, options = self._prepare(reads, device, dtype)
+        batch = self._prepare(reads, device, dtype)
         tensors: dict[int, torch.Tensor] = {}
 
         def keep(arrived: Batch, release: Release) -> None:
-            tensors.update((number_of(name), tensor) for name, tensor in batch.finish(arrived))
+            tensors.update(batch.finish(arrived))
             release()
 
-        consumer = Consumer(keep, lambda *_: batch.targets, bool(batch.copied), slabs=False)
         try:
-            run_blocking(self._load(options, consumer))
-            return [tensors[number] for number in range(len(batch.targets))]
+            run_blocking(self._load(batch, keep, streaming=bool(batch.strided), slabs=False))
+            return [tensors[number] for number in range(len(batch.names))]
         finally:
             tensors.clear()  # So that a stored exception's traceback does not keep them alive.
 
     def stream(
-        self,
-        reads: Iterable[str | Read],
-        *,
-        device: "DeviceArgument | None" = None,
-        dtype: torch.dtype | str | None = None,
+        self, reads: Iterable[str | Read], *, device: _Device = None, dtype: _Cast = None
     ) -> Generator[Named, None, None]:
         """Yield `(name, tensor)` for each read in no set order, reading a bounded way ahead.
 
         Example:
             >>> model.load_weights(checkpoint.stream(checkpoint.info.tensors))
         """
-        batch, options = self._prepare(reads, device, dtype)
+        batch = self._prepare(reads, device, dtype)
 
         async def start(deliver: Deliver) -> None:
             def pass_on(arrived: Batch, release: Release) -> None:
-                deliver([(str(name), tensor) for name, tensor in batch.finish(arrived)], release)
+                deliver([(batch.names[n], it) for n, it in batch.finish(arrived).items()], release)
 
-            await self._load(options, Consumer(pass_on, lambda *_: batch.targets, streaming=True))
+            await self._load(batch, pass_on, streaming=True, slabs=True)
 
         return iterate(start)
 
     def move(
-        self,
-        tensor: torch.Tensor,
-        device: str | int | torch.device | None = None,
-        dtype: torch.dtype | None = None,
+        self, tensor: torch.Tensor, device: _Device = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        """`tensor.to(device, dtype)` through pinned memory, for a place that is known only late.
+        """`tensor.to(device, dtype)` through pinned memory, for a tensor read to the host.
 
         Any thread may call it. It uses the CUDA streams of the thread that opened the checkpoint.
 
         Example:
             >>> on_gpu = checkpoint.move(checkpoint.read(["fc.weight"])[0], "cuda:1")
         """
-        self._require_open()
-        with self._options.caller.adopted():
+        with self._in_use(), self._options.caller.adopted():
             tensor = tensor.to(dtype or tensor.dtype)
             plain = type(tensor) is torch.Tensor and is_plain(tensor) and tensor.is_contiguous()
             to_gpu = device is not None and torch.device(device).type == "cuda"
@@ -161,51 +147,57 @@ class Checkpoint:
 
     def close(self) -> None:
         """Cancel any read that is running, and let go of the files. Tensors stay valid."""
-        self._close(None)
+        if self._pid != os.getpid():
+            return
+        self._job.stop()
+        # A read's own thread, as in a callback, cannot wait for it. The finalizer cleans up then.
+        if not (self._calls and threading.current_thread().name.startswith("streamer-")):
+            for ended in list(self._calls):
+                ended.wait()
+            self._finalizer()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._close(error)
+        self.close()
+        if self._options.group and isinstance(error, Exception) and not self._has_read:
+            # Tell the other ranks, which are waiting for this one in their first read.
+            with suppress(Exception), pipeline.preparing(self._options):
+                raise error
 
     async def _open(self, sources: Sequence[str], patterns: Sequence[str] | None) -> None:
         job, options = self._job, self._options
-        progress = options.progress if options.via else None  # Only a daemon has any so far.
-        async with job.running(), reporting(job, progress, done=False):
+        progress = options.progress if options.via else None  # Only a daemon moves bytes now.
+        async with job.running(), reporting(job, progress, done=False), joined(job, options.group):
             if patterns is not None:
                 sources = await job.run(matching_files, job, sources, patterns)
             self._index = await pipeline.open_index(job, sources, options)
             entries = select(sharded(self._index, options.spec, job.warn), options.spec)
             self._entries = {entry.name: entry for entry in entries}
 
-    def _prepare(
-        self,
-        reads: Iterable[str | Read],
-        device: "DeviceArgument | None",
-        dtype: torch.dtype | str | None,
-    ) -> tuple[ReadBatch, Options]:
+    def _prepare(self, reads: Iterable[str | Read], device: _Device, dtype: _Cast) -> ReadBatch:
         self._require_open()
-        options = self._options
-        # Open the device anew, since it adopts the stream that is current at this call.
-        place = open_device(options.device.reopened() if device is None else device)
-        spec = replace(options.spec, dtype=parse_cast(dtype) or options.spec.dtype, shard=None)
-        options = replace(options, spec=spec, device=place, caller=Caller(place))
-        return ReadBatch(self._entries, reads, options), options
+        options, self._has_read = self._options, True
+        with pipeline.preparing(options):
+            # Open the device anew, so that it adopts the stream that is current at this call.
+            place = open_device(options.device.reopened() if device is None else device)
+            spec = replace(options.spec, dtype=parse_cast(dtype) or options.spec.dtype, shard=None)
+            options = replace(options, spec=spec, device=place, caller=Caller(place))
+            return ReadBatch(self._entries, reads, options)
 
-    async def _load(self, options: Options, consumer: Consumer) -> None:
-        job = self._job
-        async with self._in_use(), job.running(), reporting(job, options.progress):
-            ranks, self._ranks = self._ranks, None
-            async with ranks or joined(job, options.group) as ranks:
+    async def _load(self, batch: ReadBatch, deliver: Deliver, streaming: bool, slabs: bool) -> None:
+        job, options = self._job, batch.options
+        consumer = Consumer(deliver, lambda *_: batch.targets, streaming, slabs)
+        with self._in_use():
+            progress, group = options.progress, options.group
+            async with job.running(), reporting(job, progress), joined(job, group) as ranks:
                 await pipeline.load_index(job, self._index, options, consumer, ranks)
 
-    @asynccontextmanager
-    async def _in_use(self) -> AsyncIterator[None]:
-        """Let `close` find this read, and turn its cancellation by `close` into an error."""
-        task = asyncio.current_task()
-        assert task is not None
-        self._running[task] = threading.Event()
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """Make `close` wait for the body, and turn a cancellation by `close` into an error."""
+        self._calls.add(ended := threading.Event())
         try:
             self._require_open()
             yield
@@ -213,15 +205,15 @@ class Checkpoint:
             self._require_open()
             raise
         finally:
-            self._ended |= self._job.stopped
-            self._running.pop(task).set()
+            self._calls.remove(ended)
+            ended.set()
 
     def _require_open(self) -> None:
-        if self._ended or self._pid != os.getpid():
+        if self._job.stopped or self._pid != os.getpid():
             raise OptionError(
                 "the checkpoint is closed, a read of it failed or was left early, or it was "
                 "opened before a fork; open it again"
-            )
+            ) from None
 
     def _open_pool(self, device: torch.device) -> Pool:
         largest = max([1, *(entry.nbytes for entry in self._entries.values())])
@@ -231,21 +223,7 @@ class Checkpoint:
         self._job.add_cleanup(pool.close)
         return pool
 
-    def _close(self, error: BaseException | None) -> None:
-        self._ended = True
-        if self._pid != os.getpid():
-            return
-        ranks, self._ranks = self._ranks, None
-        try:
-            if ranks is not None:
-                with suppress(Exception) if error else nullcontext():
-                    run_blocking(self._leave(ranks, error))
-        finally:
-            self._job.stop()
-            for ended in list(self._running.values()):
-                ended.wait()
-            self._close_job()
 
-    async def _leave(self, ranks: Ranks, error: BaseException | None) -> None:
-        async with self._job.running():
-            await ranks.__aexit__(None, error, None)
+def _close_unless_forked(job: Job, pid: int) -> None:
+    if pid == os.getpid():  # A child shares its sockets with the parent, which still uses them.
+        job.close()

@@ -38,7 +38,7 @@ class AsyncClient(DaemonClient):
 
 
 class Client(BlockingClient):
-    """Has a daemon hold models, and attaches to them.
+    """Asks a daemon to hold models, and attaches to them.
 
     `url` is `STREAMER_URL` by default, or else `http://127.0.0.1:8470`. `token` is by default in
     the file that `STREAMER_TOKEN_FILE` names, if any.

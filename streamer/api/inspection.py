@@ -30,7 +30,7 @@ class TensorInfo:
     file: str = field(default="", compare=False)
     """The file that holds it, or its first piece."""
     tied_to: str | None = field(default=None, compare=False)
-    """An earlier tensor that is this very one, as the tied weights of a `.pt` file are."""
+    """The first name of this tensor, if it has several, as tied weights in a `.pt` file do."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ async def read_headers(
 def describe(
     index: Index, entries: Sequence[TensorEntry], as_dtype: Callable[[DType], Any]
 ) -> Inspection:
-    """`as_dtype` gives each dtype its form, which lets the command line do without torch."""
+    """`as_dtype` converts each dtype: to torch's, or to a name where torch is absent."""
     tensors, firsts = {}, dict[object, str]()
     for entry in entries:
         first = firsts.setdefault(entry[1:], entry.name) if entry.nbytes else entry.name

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -55,13 +56,10 @@ def model_folder(
     Example:
         >>> tokenizer = AutoTokenizer.from_pretrained(streamer.model_folder("s3://models/llama/"))
     """
-    return run_blocking(_gather(parse_source(source)[0], _root(root), parse_config(config)))
-
-
-def _root(asked: str | os.PathLike[str] | None) -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = asked or os.environ.get("STREAMER_FOLDER_ROOT") or f"{cache}/streamer/folders"
-    return Path(os.path.expanduser(root)).absolute()
+    root = root or os.environ.get("STREAMER_FOLDER_ROOT") or f"{cache}/streamer/folders"
+    root = Path(os.path.expanduser(root)).absolute()
+    return run_blocking(_gather(parse_source(source)[0], root, parse_config(config)))
 
 
 async def _gather(source: str, root: Path, config: Config) -> Path:
@@ -92,7 +90,7 @@ def _folder_of(location: Location) -> Location:
 
 
 def _list(folder: Location) -> list[str] | None:
-    """`None` if the store cannot, or may not."""
+    """The side files in a folder. `None` if the store cannot list it, or denies that."""
     try:
         children = folder.children()
     except DeniedError:
@@ -112,7 +110,7 @@ def _fetch(folder: Location, name: str, *, guess: bool) -> bytes | None:
     try:
         file = folder.child(name).open()
     except (NotFoundError, DeniedError) as error:
-        # Without the right to list, S3 denies a missing key. With no config, denial is the cause.
+        # S3 denies a missing key to whoever may not list. For config.json, report the denial.
         if not guess or (isinstance(error, DeniedError) and name == _CONFIGS[0]):
             raise
         return None
@@ -143,30 +141,22 @@ def _folder_name(folder: Location, source: str) -> str:
 
 
 def _mirror(files: Mapping[str, bytes], folder: Path) -> None:
-    """Make `folder` hold just these. A reader sees each file whole, old or new."""
+    """Make `folder` hold just these files. A reader sees each file whole, old or new."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # The ranks of one job all arrive at once.
+        with ExitStack() as stack:
+            stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+            fcntl.flock(lock, fcntl.LOCK_EX)  # All the ranks of a job do this at once.
             for name, data in files.items():
-                _write(folder / name, data)
+                if not ((path := folder / name).is_file() and path.read_bytes() == data):
+                    path.parent.mkdir(exist_ok=True)
+                    path.with_name(".partial").write_bytes(data)
+                    path.with_name(".partial").replace(path)
             for path in list(folder.rglob("*")):
                 if not path.is_dir() and str(path.relative_to(folder)) not in files:
                     path.unlink()
-        finally:
-            os.close(lock)
     except OSError as error:
         raise SourceError(
             f"cannot write the model's config files to {folder}: {error.strerror}; "
             "set STREAMER_FOLDER_ROOT to a writable folder"
         ) from None
-
-
-def _write(path: Path, data: bytes) -> None:
-    if path.is_file() and path.read_bytes() == data:
-        return
-    path.parent.mkdir(exist_ok=True)
-    partial_path = path.with_name(".partial")
-    partial_path.write_bytes(data)
-    partial_path.replace(path)

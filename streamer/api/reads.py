@@ -1,16 +1,17 @@
 """What a caller asks of an open checkpoint."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import cast
 
 import torch
 
 from streamer.devices import Device, DeviceArgument, open_device
-from streamer.devices.copies import copy_all
+from streamer.devices.copies import clone_all, copy_all
 from streamer.devices.cuda import synchronize
 from streamer.devices.tensors import Batch, to_torch
 from streamer.devices.writable import Writable
-from streamer.dtypes import CASTABLE, DType, after_cast, from_torch, parse_cast
+from streamer.dtypes import CASTABLE, after_cast, from_torch, parse_cast
 from streamer.errors import OptionError, quote, require_type
 from streamer.formats.index import TensorEntry
 from streamer.formats.pieces import narrow
@@ -43,69 +44,76 @@ class Read:
         require_type(self.into, torch.Tensor, "into must be a tensor")
         if self.into is not None and (self.dtype, self.device) != (None, None):
             raise OptionError("into has a dtype and a device of its own; leave the others out")
-        if cast := parse_cast(self.dtype):
-            object.__setattr__(self, "dtype", to_torch(cast))
+        if dtype := parse_cast(self.dtype):
+            object.__setattr__(self, "dtype", to_torch(dtype))
 
 
-class NumberedName(str):
+class _NumberedName(str):
     """A tensor's name, with the number of its read. Several reads may ask for one tensor."""
 
     number: int
 
 
 class ReadBatch:
-    """The reads of one call. Make it on the caller's thread, as for `parse_options`."""
+    """The reads of one call, by their numbers. Make it on the caller's thread."""
 
     def __init__(
         self, entries: Mapping[str, TensorEntry], reads: Iterable[str | Read], options: Options
     ) -> None:
         if isinstance(reads, str) or not isinstance(reads, Iterable):
             raise OptionError("reads must be a list of names and streamer.Reads, even for one")
-        self._options = options
-        self._devices = {options.device.name: options.device}
-        self._writable = Writable()
+        self.options = options
+        self._open, self._writable = device_opener(options.device), Writable()
         self._into: dict[int, torch.Tensor] = {}
-        self.copied: dict[int, torch.Tensor] = {}
-        """The memory of each `into` that is not contiguous, which is filled by a copy."""
-        self.targets = []
+        self.strided: dict[int, torch.Tensor] = {}
+        """The memory of each `into` that the transfer cannot fill itself, so that `finish` does."""
+        self.names: list[str] = []
+        self.targets: list[Target] = []
         for number, read in enumerate(reads):
             name = read.name if isinstance(read, Read) else read
             if not isinstance(name, str) or name not in entries:
                 raise OptionError(f"the checkpoint has no tensor {quote(name)}; see its info")
-            numbered = NumberedName(name)
+            numbered = _NumberedName(name)
             numbered.number = number
+            self.names.append(name)
             self.targets.append(self._target(entries[name]._replace(name=numbered), read, number))
+        # The plan gives equal reads the same memory, so all but the last of them get copies.
+        places = [(it.entry.name, it.entry.offset, it.entry.nbytes) for it in self.targets]
+        lasts = {place: n for n, place in enumerate(places) if n not in self._into}
+        self._repeats = set(range(len(places))).difference(lasts.values(), self._into)
 
-    def finish(self, batch: Batch) -> Batch:
-        """Put the caller's own tensor in place of each that was read for one."""
-        if not self._into:
-            return batch
-        numbers = [number_of(name) for name, _ in batch]
-        arrived = zip(numbers, batch, strict=True)
-        pairs = [(self.copied[n], tensor) for n, (_, tensor) in arrived if n in self.copied]
-        with self._options.caller.adopted():
-            copy_all(pairs)
-            synchronize(memory for memory, _ in pairs)
-        for number in self._into.keys() & numbers:
-            torch.autograd.graph.increment_version(self._into[number])  # So that autograd notices.
-        return [(name, self._into.get(number_of(name), tensor)) for name, tensor in batch]
+    def finish(self, batch: Batch) -> dict[int, torch.Tensor]:
+        """What the caller gets for each read in a batch that the transfer has delivered."""
+        tensors = {cast(_NumberedName, name).number: tensor for name, tensor in batch}
+        pairs = [(self.strided[n], tensor) for n, tensor in tensors.items() if n in self.strided]
+        repeats = [number for number in tensors if number in self._repeats]
+        if pairs or (repeats and not self.options.transform):  # A transform had copies already.
+            with self.options.caller.adopted():
+                copy_all(pairs)
+                tensors.update(zip(repeats, clone_all([tensors[n] for n in repeats]), strict=True))
+                synchronize(tensors.values())
+        for number in self._into.keys() & tensors.keys():
+            tensors[number] = self._into[number]
+            torch.autograd.graph.increment_version(tensors[number])  # So that autograd notices.
+        return tensors
 
     def _target(self, entry: TensorEntry, read: str | Read, number: int) -> Target:
-        cast, device = self._options.spec.dtype, self._options.device
+        dtype, device = self.options.spec.dtype, self.options.device
         if isinstance(read, Read):
             if read.slices is not None or read.into is not None:
                 entry = narrow(entry, _box(entry, () if read.slices is None else read.slices))
             if read.into is not None:
                 return self._target_into(entry, read.into, number)
-            cast = parse_cast(read.dtype) or cast
+            dtype = parse_cast(read.dtype) or dtype
             device = device if read.device is None else self._open(read.device)
-        return Target(entry, after_cast(entry.dtype, cast), device)
+        return Target(entry, after_cast(entry.dtype, dtype), device)
 
     def _target_into(self, entry: TensorEntry, into: torch.Tensor, number: int) -> Target:
         dtype, memory = from_torch(into.dtype), self._writable.alias(into)
-        if self._options.transform is not None:
+        if self.options.transform is not None:
             raise OptionError("into cannot go with transform; copy the result yourself")
-        if tuple(into.shape) != entry.shape or not _converts(entry.dtype, dtype):
+        converts = entry.dtype is dtype or {entry.dtype, dtype} <= CASTABLE
+        if tuple(into.shape) != entry.shape or not converts:
             raise OptionError(
                 f"{quote(entry.name)} is read as {entry.dtype.name} {list(entry.shape)}, which "
                 f"cannot fill {dtype.name} {list(into.shape)}; check the slices and into"
@@ -116,26 +124,22 @@ class ReadBatch:
                 "dense, or read-only or attached memory; give a plain tensor of your own"
             )
         self._into[number] = into
-        in_place = memory.is_contiguous() and memory.numel() > 0
-        if not in_place:
-            self.copied[number] = memory
-        return Target(entry, dtype, self._open(into.device), memory if in_place else None)
+        if not (memory.is_contiguous() and memory.numel()):
+            self.strided[number], memory = memory, None
+        return Target(entry, dtype, self._open(into.device), memory)
 
-    def _open(self, argument: DeviceArgument) -> Device:
-        """One object for each device, since tensors share a block only if they share that."""
-        if (key := str(argument)) not in self._devices:
+
+def device_opener(default: Device) -> Callable[[DeviceArgument], Device]:
+    """`open_device`, with one object for each device, since a plan compares them with `is`."""
+    opened = {default.name: default}
+
+    def open_once(argument: DeviceArgument) -> Device:
+        if (key := str(argument)) not in opened:
             device = open_device(argument)
-            self._devices[key] = self._devices.setdefault(device.name, device)
-        return self._devices[key]
+            opened[key] = opened.setdefault(device.name, device)
+        return opened[key]
 
-
-def number_of(name: str) -> int:
-    assert isinstance(name, NumberedName)
-    return name.number
-
-
-def _converts(stored: DType, wanted: DType) -> bool:
-    return stored is wanted or {stored, wanted} <= CASTABLE
+    return open_once
 
 
 def _box(entry: TensorEntry, slices: tuple[slice, ...]) -> list[range]:

@@ -1,96 +1,94 @@
 """Putting each tensor into its module as it arrives."""
 
 import zlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 
 import torch
 from torch import nn
 
-from streamer.devices import HOST, Device
+from streamer.devices import HOST
 from streamer.devices.copies import Pair, copy_all
 from streamer.devices.cuda import synchronize
-from streamer.devices.tensors import Batch, is_plain
+from streamer.devices.tensors import Batch, is_plain, to_torch
 from streamer.devices.writable import Writable
-from streamer.dtypes import from_torch
+from streamer.dtypes import CASTABLE, DType, after_cast, from_torch
 from streamer.errors import FormatError, OptionError, quote
+from streamer.formats.pieces import narrow
 from streamer.loading.options import Options
 from streamer.planning.overlap import overlapping
 from streamer.planning.selection import Target
+from streamer.transfer.destination import Release
 from streamer.units import MiB
 
-from .holders import Contents, Holder, identity
-from .matching import arriving_dtype, converts
+from .state import Weight, identity
+
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 @dataclass
-class _Arrival:
-    """What to do with one of the checkpoint's tensors."""
+class _Assignment:
+    """Where one of the checkpoint's tensors goes."""
 
     name: str
-    holder: Holder | None = None
+    """The module's name for it."""
+    weight: Weight | None = None
     """`None` for extra state."""
+    tied: bool = False
+    """The checkpoint has several copies of this weight, which must agree."""
+    duplicate: bool = False
+    """It is not the first of those copies, so it is only compared."""
     memory: torch.Tensor | None = None
-    """The holder's own, if that is to be kept."""
+    """The weight's own memory, if that is to be overwritten."""
     direct: bool = False
     """The transfer itself fills `memory`."""
-    tied: bool = False
-    """The checkpoint has other copies of it, which must agree."""
-    spare: bool = False
-    """It is one of those copies."""
-    overlaps: bool = False
-    """In the checkpoint, it shares bytes with a tensor that the module does not tie to it."""
 
 
-class Filler:
+class ModuleWriter:
     """One load's writes to a module. What is on `meta` changes only in `finish`."""
 
     def __init__(
-        self, contents: Contents, devices: Mapping[Holder, Device], options: Options
+        self, weights: list[Weight], extra_state: Mapping[str, nn.Module], options: Options
     ) -> None:
-        self._contents = contents
-        self._devices = devices
-        self._options = options
-        self._arrivals: dict[str, _Arrival] = {}
-        self._copies: dict[Holder, tuple[str, int]] = {}
-        self._adopted: dict[Holder, torch.Tensor] = {}
-        self._extra_state: dict[str, torch.Tensor] = {}
-        self._given: set[Hashable] = set()
+        self._weights, self._extra_state, self._options = weights, extra_state, options
         self._file = ""
+        self._assignments: dict[str, _Assignment] = {}
+        self._overlapping: set[str] = set()
+        self._checksums: dict[Weight | None, tuple[str, int]] = {}
+        self._deferred: list[tuple[_Assignment, torch.Tensor]] = []
+        self._used_memory: set[Hashable] = set()
 
     def plan(self, file: str, named: Mapping[str, Target]) -> list[Target]:
-        self._file = file
-        writable = Writable()
-        targets = []
-        for holder in self._contents.holders:
-            # A format that keeps ties has several names for the same bytes.
-            copies = {named[n].entry._replace(name=""): n for n in holder.names[::-1] if n in named}
+        """Choose what to load from the checkpoint's tensors, given by the module's names."""
+        self._file, writable, targets = file, Writable(), []
+        for weight in self._weights:
+            # A format that keeps ties has several names for the same bytes. Read only the first.
+            copies = {named[n].entry._replace(name=""): n for n in weight.names[::-1] if n in named}
             for number, name in enumerate(reversed(copies.values())):
-                arrival = _Arrival(name, holder, tied=len(copies) > 1, spare=number > 0)
-                self._arrivals[named[name].entry.name] = arrival
-                targets.append(self._aim(named[name], holder, arrival, writable))
-        for stored in overlapping(target.entry for target in targets):
-            self._arrivals[stored].overlaps = True
-        for name in self._contents.extra_state.keys() & named.keys():
-            target = named[name]
-            self._arrivals[target.entry.name] = _Arrival(name)
-            targets.append(target._replace(dtype=target.entry.dtype))
+                assignment = _Assignment(name, weight, len(copies) > 1, duplicate=number > 0)
+                self._assignments[named[name].entry.name] = assignment
+                targets.append(self._target(named[name], weight, assignment, writable))
+        if self._options.transform is None:  # A transform is given separate copies of these.
+            self._overlapping = overlapping(target.entry for target in targets)
+        for name in self._extra_state.keys() & named.keys():
+            self._assignments[named[name].entry.name] = _Assignment(name)
+            targets.append(named[name]._replace(dtype=named[name].entry.dtype))
         return targets
 
     def transform(self, stored: str, tensor: torch.Tensor) -> torch.Tensor:
         """The caller's transform, given the module's names and each tied weight once."""
-        arrival = self._arrivals[stored]
-        self._require_agreement(arrival, tensor)
+        assignment = self._assignments[stored]
+        self._require_agreement(assignment, tensor)
         assert self._options.transform is not None
-        if arrival.spare or arrival.holder is None:
+        if assignment.duplicate or assignment.weight is None:
             return tensor
-        held, dtype = arrival.holder.tensor, tensor.dtype
-        result = self._options.transform(arrival.name, tensor)
-        if arrival.holder.distributed and not is_plain(result):
+        held, dtype = assignment.weight.tensor, tensor.dtype
+        result = self._options.transform(assignment.name, tensor)
+        if assignment.weight.shard and not is_plain(result):
             raise OptionError(
-                f"transform returned a {type(result).__name__} for {quote(arrival.name)}, which is "
-                "a DTensor; return a plain tensor, and quantise the model after the load"
+                f"transform returned a {type(result).__name__} for {quote(assignment.name)}, which "
+                "is a DTensor; return a plain tensor, and quantise the model after the load"
             )
         # A subclass may pack its values as it likes.
         if type(result) in (torch.Tensor, nn.Parameter) and (
@@ -99,107 +97,106 @@ class Filler:
         ):
             raise OptionError(
                 f"transform returned {from_torch(result.dtype).name} {list(result.shape)} for "
-                f"{quote(arrival.name)}; return the module's {from_torch(held.dtype).name} "
+                f"{quote(assignment.name)}; return the module's {from_torch(held.dtype).name} "
                 f"{list(held.shape)}, or a tensor subclass"
             )
         return result
 
-    def deliver(self, batch: Batch, release: Callable[[], None]) -> None:
+    def deliver(self, batch: Batch, release: Release) -> None:
         writes: list[Pair] = []
-        replacements: dict[Holder, torch.Tensor] = {}
+        replacements: dict[Weight, torch.Tensor] = {}
         with self._options.caller.adopted():
             while batch:
                 self._receive(*batch.pop(), writes, replacements)
             if writes:
                 copy_all(writes)
-            # Only now do they hold their values, which FSDP copies if it has to pad a shard.
+            # Replace after the copies, since FSDP copies a shard's values if it has to pad it.
             while replacements:
-                Holder.replace(*replacements.popitem())
+                Weight.replace(*replacements.popitem())
             synchronize(map(itemgetter(0), writes))
         writes.clear()
         release()
 
     def finish(self) -> None:
-        for holder, tensor in self._adopted.items():
-            holder.replace(tensor)
-        for name, tensor in self._extra_state.items():
-            self._contents.extra_state[name].set_extra_state(tensor)
-        loaded = {arrival.holder for arrival in self._arrivals.values()}
-        for holder, device in self._devices.items():
-            if holder not in loaded and str(holder.tensor.device) != device.name:
-                holder.replace(holder.tensor.detach().to(device.name))
+        """Replace what was on `meta`, then set extra state, and move what was not loaded."""
+        for assignment, tensor in sorted(self._deferred, key=lambda it: it[0].weight is None):
+            if assignment.weight is not None:
+                assignment.weight.replace(tensor)
+            else:
+                self._extra_state[assignment.name].set_extra_state(tensor)
+        loaded = {assignment.weight for assignment in self._assignments.values()}
+        for weight in self._weights:
+            if weight not in loaded and str(weight.tensor.device) != weight.device.name:
+                weight.replace(weight.tensor.detach().to(weight.device.name))
 
-    def discard(self) -> None:
+    def close(self) -> None:
         """Drop the tensors, so that a stored exception's traceback does not keep them alive."""
-        self._adopted.clear()
-        self._extra_state.clear()
-        self._arrivals.clear()
+        self._deferred.clear()
+        self._assignments.clear()
 
-    def _aim(self, target: Target, holder: Holder, arrival: _Arrival, writable: Writable) -> Target:
-        if holder.distributed:
-            target = holder.distributed.piece_of(target)
-        tensor, device, entry = holder.tensor, self._devices[holder], target.entry
-        dtype, transform = arriving_dtype(target, holder, self._options), self._options.transform
+    def _target(
+        self, target: Target, weight: Weight, assignment: _Assignment, writable: Writable
+    ) -> Target:
+        entry = narrow(target.entry, weight.shard.box) if weight.shard else target.entry
+        tensor, dtype, transform = weight.tensor, target.dtype, self._options.transform
+        if converts(entry.dtype, tensor.dtype):  # Otherwise that is the transform's job.
+            dtype = after_cast(from_torch(tensor.dtype), self._options.spec.dtype)
         if not is_plain(tensor) and transform is None:
             raise OptionError(
-                f"the module's {quote(arrival.name)} is a {type(tensor).__name__} with layout "
+                f"the module's {quote(assignment.name)} is a {type(tensor).__name__} with layout "
                 f"{tensor.layout}, which plain values cannot fill; pass a transform that makes one"
             )
-        stays = str(tensor.device) == device.name and (
-            dtype is from_torch(tensor.dtype) or transform
-        )
-        memory = arrival.memory = writable.alias(tensor) if stays and not arrival.spare else None
-        if memory is not None and memory.numel() and memory.is_contiguous():
-            arrival.direct = entry.view is None and transform is None
-        return target._replace(dtype=dtype, device=device, into=memory if arrival.direct else None)
+        stays = str(tensor.device) == weight.device.name and not assignment.duplicate
+        if stays and (dtype is from_torch(tensor.dtype) or transform):
+            assignment.memory = memory = writable.alias(tensor)
+            if memory is not None and memory.numel() and memory.is_contiguous():
+                assignment.direct = entry.view is None and transform is None
+        return Target(entry, dtype, weight.device, assignment.memory if assignment.direct else None)
 
     def _receive(
-        self,
-        stored: str,
-        tensor: torch.Tensor,
-        writes: list[Pair],
-        replacements: dict[Holder, torch.Tensor],
+        self, stored: str, tensor: torch.Tensor, writes: list[Pair], new: dict[Weight, torch.Tensor]
     ) -> None:
-        """Place a tensor, or add the copy and the replacement that will."""
-        arrival = self._arrivals[stored]
-        holder, memory, arrival.memory = arrival.holder, arrival.memory, None
-        if holder is None:
-            self._extra_state[arrival.name] = tensor
-            return
+        """Keep a tensor for `finish`, or add the copy or the replacement that puts it in."""
+        assignment = self._assignments[stored]
+        weight, memory, assignment.memory = assignment.weight, assignment.memory, None
         if self._options.transform is None:
-            self._require_agreement(arrival, tensor)
-        if arrival.spare:
+            self._require_agreement(assignment, tensor)
+        if assignment.duplicate:
             return
-        if holder.tensor.is_meta:
-            self._adopted[holder] = self._apart(tensor, arrival, writes)
-        elif memory is not None and (arrival.direct or _same_kind(memory, tensor)):
-            if not arrival.direct:
+        if weight is None:
+            self._deferred.append((assignment, tensor))
+        elif weight.tensor.is_meta:
+            self._deferred.append((assignment, self._unshared(stored, tensor, writes)))
+        elif memory is not None and (assignment.direct or _same_kind(memory, tensor)):
+            if not assignment.direct:
                 writes.append((memory, tensor.detach()))
             # So that autograd and compiled code notice the write.
-            torch.autograd.graph.increment_version(holder.whole)
+            torch.autograd.graph.increment_version(weight.whole)
         else:
-            replacements[holder] = self._apart(tensor, arrival, writes)
+            new[weight] = self._unshared(stored, tensor, writes)
 
-    def _apart(self, tensor: torch.Tensor, arrival: _Arrival, writes: list[Pair]) -> torch.Tensor:
-        """Free of a transform's graph, and of any tie that only the checkpoint has."""
+    def _unshared(self, stored: str, tensor: torch.Tensor, writes: list[Pair]) -> torch.Tensor:
+        """The tensor without a transform's graph, or a copy if another weight has its memory."""
         if tensor.grad_fn is not None:
             tensor = tensor.detach()
         if is_plain(tensor):
-            key = tensor.untyped_storage().data_ptr() if arrival.overlaps else identity(tensor)
-            if key in self._given:
+            overlaps = stored in self._overlapping
+            key = tensor.untyped_storage().data_ptr() if overlaps else identity(tensor)
+            if key in self._used_memory:
                 source, tensor = tensor.detach(), torch.empty_like(tensor)
                 writes.append((tensor.detach(), source))
-            self._given.add(key)
+            self._used_memory.add(key)
         return tensor
 
-    def _require_agreement(self, arrival: _Arrival, tensor: torch.Tensor) -> None:
-        if not arrival.tied:
+    def _require_agreement(self, assignment: _Assignment, tensor: torch.Tensor) -> None:
+        if not assignment.tied:
             return
-        assert arrival.holder is not None
-        checksum = _checksum(tensor)
-        other, expected = self._copies.setdefault(arrival.holder, (arrival.name, checksum))
+        checksum = 0
+        for piece in torch.split(tensor.reshape(-1), 4 * MiB):
+            checksum = zlib.crc32(HOST.bytes_of(piece.cpu().contiguous()).data, checksum)
+        other, expected = self._checksums.setdefault(assignment.weight, (assignment.name, checksum))
         if checksum != expected:
-            first, second = sorted([other, arrival.name])
+            first, second = sorted([other, assignment.name])
             raise FormatError(
                 f"{self._file} has different values for {quote(first)} and {quote(second)}, which "
                 "the module ties; untie them, or leave one out with exclude="
@@ -211,8 +208,8 @@ def _same_kind(memory: torch.Tensor, tensor: torch.Tensor) -> bool:
     return plain and (tensor.dtype, tensor.device) == (memory.dtype, memory.device)
 
 
-def _checksum(tensor: torch.Tensor) -> int:
-    checksum = 0
-    for piece in torch.split(tensor.reshape(-1), 4 * MiB):
-        checksum = zlib.crc32(HOST.bytes_of(piece.cpu().contiguous()).data, checksum)
-    return checksum
+def converts(stored: DType, held: torch.dtype) -> bool:
+    """Whether a load may cast. Narrow floats and quantised integers would lose their scales."""
+    if to_torch(stored) in _INTEGERS and held in _INTEGERS:
+        return torch.promote_types(to_torch(stored), held) == held
+    return stored is from_torch(held) or (stored in CASTABLE and from_torch(held) in CASTABLE)

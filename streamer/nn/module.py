@@ -1,12 +1,14 @@
 """Loading straight into a module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 from torch import nn
 
-from streamer.errors import FormatError, OptionError, quote_all
+from streamer.dtypes import from_torch
+from streamer.errors import FormatError, OptionError, quote, quote_all
 from streamer.formats.index import Index
 from streamer.loading import pipeline
 from streamer.loading.delivery import Consumer, chosen_by_options
@@ -16,10 +18,19 @@ from streamer.runtime.bridge import run_blocking
 from streamer.runtime.keywords import shows_keywords
 from streamer.urls import SourceArgument, parse_source
 
-from .filling import Filler
-from .holders import Holder, contents_of, loose_meta_tensors
-from .matching import Rename, Report, compare, renamed
-from .placement import DeviceMap, place
+from .filling import ModuleWriter, converts
+from .state import DeviceMap, Weight, paths_on_meta, place, state_of
+
+Rename = Mapping[str, str | None] | Callable[[str], str | None]
+
+
+class Report(NamedTuple):
+    """As from `load_state_dict`."""
+
+    missing_keys: list[str]
+    """What the module has and the checkpoint lacks."""
+    unexpected_keys: list[str]
+    """What the checkpoint has and the module lacks, by the checkpoint's names."""
 
 
 @shows_keywords(LoadOptions)
@@ -55,37 +66,38 @@ def load_into(
     if not (isinstance(rename, Mapping | None) or callable(rename)):
         raise OptionError(f"rename must be a dict or a function, not {type(rename).__name__}")
     sources, asked = parse_source(source), parse_options(options)
+    move = options.get("device") is not None
     with pipeline.preparing(asked):
-        contents = contents_of(module)
-        _require_no_unsaved_meta(module, contents.holders)
-        move = options.get("device") is not None
-        devices = place(module, contents.holders, device_map, asked.device, move=move)
-    filler = Filler(contents, devices, asked)
-    report = Report([], [])
+        if not isinstance(device_map, Mapping | None):
+            raise OptionError(
+                f"device_map must map module names to devices, not be {quote(device_map)}; "
+                "accelerate.infer_auto_device_map(module) makes one"
+            )
+        weights, extra_state = state_of(module)
+        place(module, weights, device_map or {}, asked.device, move)
+    writer, report = ModuleWriter(weights, extra_state, asked), Report([], [])
 
     def choose(index: Index, _: Options) -> list[Target]:
         nonlocal report
-        file, named = index.files[0].name, renamed(chosen_by_options(index, asked), rename)
-        report = compare(file, named, contents, asked, strict=strict)
-        _require_no_missing_meta(file, contents.holders, set(report.missing_keys))
-        return filler.plan(file, named)
+        file, named = index.files[0].name, _renamed(chosen_by_options(index, asked), rename)
+        report = _compare(file, named, weights, list(extra_state), asked, strict)
+        return writer.plan(file, named)
 
-    adopting = all(parameter.is_meta for parameter in module.parameters())
-    running = replace(asked, transform=filler.transform if asked.transform else None)
-    if contents.extra_state:  # A daemon would cast the extra state as well.
+    on_meta = all(parameter.is_meta for parameter in module.parameters())
+    running = replace(asked, transform=writer.transform if asked.transform else None)
+    if extra_state:  # A daemon would cast the extra state as well.
         running = replace(running, spec=replace(asked.spec, dtype=None))
-    if len(used := set(devices.values())) == 1 and (adopting or not move):
-        # Where a daemon should hold it, or may have it already.
-        running = replace(running, device=used.pop(), holds_on_gpu=adopting and asked.holds_on_gpu)
-    if any(holder.distributed for holder in contents.holders):
+    if len(used := {weight.device for weight in weights}) == 1 and (on_meta or not move):
+        # Have a daemon hold the model on that device, or use the copy that it has there.
+        running = replace(running, device=used.pop(), holds_on_gpu=on_meta and asked.holds_on_gpu)
+    if any(weight.shard for weight in weights):
         running = replace(running, holds_on_gpu=False)
-    try:
-        # What arrives for a tensor that exists is a second copy until it has been put in.
-        run_blocking(pipeline.run(sources, running, Consumer(filler.deliver, choose, not adopting)))
-        filler.finish()
-    finally:
-        filler.discard()
-    if left := [holder.paths[0] for holder in contents.holders if holder.tensor.is_meta]:
+    # Bound the read-ahead, unless on meta: what arrives is a second copy until it is put in.
+    consumer = Consumer(writer.deliver, choose, streaming=not on_meta)
+    with closing(writer):
+        run_blocking(pipeline.run(sources, running, consumer))
+        writer.finish()
+    if left := paths_on_meta(weights):
         raise OptionError(
             f"{quote_all(left)} are still on meta; call load_into outside init_empty_weights(), "
             "with a transform that returns real tensors"
@@ -93,20 +105,63 @@ def load_into(
     return report
 
 
-def _require_no_unsaved_meta(module: nn.Module, holders: Sequence[Holder]) -> None:
-    unsaved = [holder.paths[0] for holder in holders if holder.tensor.is_meta and not holder.names]
-    if left := [*unsaved, *loose_meta_tensors(module)]:
-        raise OptionError(
-            f"{quote_all(left)} would be left on meta, since checkpoints hold no non-persistent "
-            "buffers or plain attributes; create those with device='cpu', build the module under "
-            "accelerate.init_empty_weights() in place of torch.device('meta'), or use "
-            "streamer.from_pretrained"
-        )
+def _renamed(targets: Sequence[Target], rename: Rename | None) -> dict[str, Target]:
+    """The targets, by the module's names for them."""
+    named: dict[str, Target] = {}
+    for target in targets:
+        stored = target.entry.name
+        name = rename(stored) if callable(rename) else (rename or {}).get(stored, stored)
+        if name is None:
+            continue
+        if not isinstance(name, str):
+            raise OptionError(f"rename gave {quote(name)} for {quote(stored)}; give a name or None")
+        if name in named:
+            raise OptionError(
+                f"rename turns both {quote(named[name].entry.name)} and {quote(stored)} into "
+                f"{quote(name)}; map one of them to None"
+            )
+        named[name] = target
+    return named
 
 
-def _require_no_missing_meta(file: str, holders: Sequence[Holder], missing: set[str]) -> None:
-    if left := [h.names[0] for h in holders if h.tensor.is_meta and h.names[0] in missing]:
+def _compare(
+    file: str,
+    named: Mapping[str, Target],
+    weights: Sequence[Weight],
+    extra_state: Sequence[str],
+    options: Options,
+    strict: bool,
+) -> Report:
+    """Raise for every difference that the load cannot go on with, all in one message."""
+    missing = [name for name in extra_state if name not in named]
+    expected = set(extra_state)
+    misshapen, mistyped = [], []
+    for weight in weights:
+        expected.update(weight.names)
+        present = [name for name in weight.names if name in named]
+        if not present:
+            missing += weight.names
+        for name in present:
+            entry, tensor = named[name].entry, weight.whole
+            if entry.shape != tuple(tensor.shape):
+                misshapen.append(f"{name} is {list(entry.shape)}, not {list(tensor.shape)}")
+            elif options.transform is None and not converts(entry.dtype, tensor.dtype):
+                held = from_torch(tensor.dtype)
+                mistyped.append(f"{name} is {entry.dtype.name}, not {held.name}")
+    unexpected = [target.entry.name for name, target in named.items() if name not in expected]
+    faults = {"misshapen": misshapen, "of a type that cannot be cast": mistyped}
+    fix = "build the module from this checkpoint's config"
+    if strict and (missing or unexpected):
+        faults = {"missing": missing, "unexpected": unexpected} | faults
+        fix += ", map names with rename=, or pass strict=False"
+    if strict and missing:
+        fix += "; if the missing ones should be tied, tie them first, as with model.tie_weights()"
+    if found := [f"{len(each)} {kind}: {quote_all(each)}" for kind, each in faults.items() if each]:
+        raise FormatError(f"{file} does not fit the module: {'; '.join(found)}; {fix}")
+    on_meta = [weight.names for weight in weights if weight.tensor.is_meta]
+    if left := [names[0] for names in on_meta if named.keys().isdisjoint(names)]:
         raise FormatError(
             f"{file} lacks {quote_all(left)}, which would be left on meta; give those real values "
             "before the load, or load into a submodule that the checkpoint covers"
         )
+    return Report(missing, unexpected)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import streamer
-from streamer import Config, IntegrityError, Shard, SourceError
+from streamer import Config, IntegrityError, Read, Shard, SourceError
 from streamer.errors import NotFoundError, OptionError
 from tests.distributed.launch import play
 from tests.distributed.pieces import DIMS, pieces_of, views
@@ -201,6 +201,41 @@ def slow_is_not_dead(folder, url):
     assert_identical(dict([first, *stream]), model(folder))
 
 
+def opened_and_sliced(folder, url):
+    """Each rank reads slices of its own, and uses the group itself between the calls."""
+    rank, name = dist.get_rank(), "layers.1.weight"
+    weight, rows = model(folder)[name], slice(rank * 50, rank * 50 + 70, rank + 1)
+    with streamer.open(folder / "verified.safetensors", group=dist.group.WORLD, verify=True) as it:
+        for _ in range(2):
+            time.sleep(0.25)
+            dist.all_reduce(total := torch.ones(1))
+            assert total == dist.get_world_size()
+            into = torch.zeros_like(weight[:, rows])
+            got = it.read([Read(name, (rows,)), Read(name, (slice(None), rows), into), name])
+            assert all(map(torch.equal, got, [weight[rows], weight[:, rows], weight]))
+        assert_identical(dict(it.stream(it.info.tensors)), model(folder))
+    streamer.open(folder / "sharded", group=dist.group.WORLD).close()
+
+
+def one_fails_around_its_reads(folder, url):
+    failing = dist.get_rank() == 1
+
+    def read(source="sharded", before=lambda: None, second="mask"):
+        with streamer.open(folder / source, group=dist.group.WORLD) as opened:
+            before()
+            opened.read(["mask"])
+            opened.read([second])
+
+    for kind, theirs, message, fault in [
+        (NotFoundError, NotFoundError, "absent", {"source": "absent"}),
+        (ZeroDivisionError, SourceError, "(?i)zero", {"before": lambda: 1 / 0}),
+        (OptionError, OptionError, "no tensor 'absent'", {"second": "absent"}),
+    ]:
+        with pytest.raises(kind if failing else theirs, match=message) as caught:
+            read(**fault if failing else {})
+        assert failing or "rank 1 failed" in str(caught.value)
+
+
 def nothing_is_left_behind(folder, url):
     before = len(os.listdir("/proc/self/fd"))
     assert_identical(load(folder / "sharded"), model(folder))
@@ -228,6 +263,8 @@ SCENARIOS = [
     one_closes_its_stream,
     refused_combinations,
     slow_is_not_dead,
+    opened_and_sliced,
+    one_fails_around_its_reads,
     nothing_is_left_behind,
 ]
 

@@ -10,7 +10,7 @@ import transformers
 import streamer
 from streamer.devices import HOST
 from streamer.errors import OptionError
-from streamer.integrations.transformers.switches import asks_for_kernels
+from streamer.integrations.transformers.builder import asks_for_kernels
 from tests.conftest import hub_model
 from tests.integrations.reference import (
     TOKENS,

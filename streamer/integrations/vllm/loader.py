@@ -31,17 +31,15 @@ _WAIVER = 'fetch it again or, if they are optional, set "enable_weights_track": 
 
 class StreamerLoader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
-        settings = _checked(load_config.model_loader_extra_config)
+        self._settings = load_config.model_loader_extra_config
+        self._options = _parse_settings(self._settings)
         bare = copy.copy(load_config)
         bare.model_loader_extra_config = {}  # The default loader refuses our keys.
         super().__init__(bare)
         self.load_config = load_config
         # By default, vLLM does not check quantised models at all.
-        self.enable_weights_track = settings.get("enable_weights_track", True)
-        self._settings = settings
-        self._options = _options(settings)
-        self._experts = 0
-        self._name = ""
+        self.enable_weights_track = self._settings.get("enable_weights_track", True)
+        self._experts, self._name = 0, ""
 
     def download_model(self, model_config: Any) -> None:
         """Have the daemon hold the model or, without one, check that the source is sound."""
@@ -97,8 +95,9 @@ class StreamerLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _wanted(self, checkpoint: streamer.Checkpoint, source: Any) -> list[str]:
         """The names of the tensors that this rank needs."""
-        self._name = checkpoint.info.files[0]
-        # A draft model that lies within its target's checkpoint needs only a sliver of it.
+        # Take the name from the checkpoint, since the source may be a signed URL.
+        self._name = os.path.dirname(checkpoint.info.files[0]) or checkpoint.info.files[0]
+        # A draft model that lies within its target's checkpoint needs only a small part of it.
         unused = source.is_unused_weight
         names = [name for name in checkpoint.info.tensors if not (unused and unused(name))]
         # vLLM counts a layer's experts as loaded once any of them is.
@@ -109,7 +108,8 @@ class StreamerLoader(DefaultModelLoader):  # type: ignore[misc]
         return [name for name in names if not should_skip_weight(name, self.local_expert_ids)]
 
 
-def _checked(settings: object) -> dict[str, Any]:
+def _parse_settings(settings: object) -> dict[str, Any]:
+    """Check vLLM's extra config, and return the options for `streamer.open`."""
     if not isinstance(settings, dict):
         raise OptionError("--model-loader-extra-config must be a JSON object")
     for name, value in settings.items():
@@ -124,20 +124,12 @@ def _checked(settings: object) -> dict[str, Any]:
             )
     if "socket" in settings and "via" not in settings:
         raise OptionError('"socket" in --model-loader-extra-config needs "via", the daemon\'s URL')
-    return settings
-
-
-def _options(settings: dict[str, Any]) -> dict[str, Any]:
     try:
         config = streamer.Config(**settings.get("config", {}))
     except TypeError as error:
         raise OptionError(f'"config" in --model-loader-extra-config: {error}') from None
+    options = {name: settings[name] for name in ("variant", "verify") if name in settings}
+    if settings.get("via"):
+        options["via"] = streamer.Client(settings["via"], socket=settings.get("socket"))
     # Secrets come from the environment, since vLLM logs its arguments.
-    key, via = os.environ.get("STREAMER_KEY"), settings.get("via")
-    return {
-        "variant": settings.get("variant"),
-        "verify": settings.get("verify", False),
-        "key": key or None,
-        "via": streamer.Client(via, socket=settings.get("socket")) if via else None,
-        "config": config,
-    }
+    return options | {"key": os.environ.get("STREAMER_KEY") or None, "config": config}
