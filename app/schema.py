@@ -1,10 +1,9 @@
-"""The bodies of the HTTP API."""
+"""The body of a load request, which every layer of the daemon reads."""
 
 import hashlib
 import json
 from typing import Annotated
 
-from fastapi import Query
 from pydantic import AfterValidator, Base64Bytes, BaseModel, ConfigDict, Field, SecretStr
 
 from streamer.urls import redact, scheme_of, unsigned
@@ -23,17 +22,12 @@ def _usable_name(name: str) -> str:
 
 Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_usable_name)]
 
-Reuse = Annotated[
-    str | None,
-    Query(description="GPU-<uuid>. If that GPU holds these weights already, use them there."),
-]
-
 
 class LoadRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     source: Text | Annotated[list[Text], Field(min_length=1)]
-    name: Name | None = Field(None, description="A label for the model. Its id by default.")
+    name: Name | None = Field(None, description="A name for the model. Its id by default.")
     device: Text = Field("auto", description="auto, cpu, cuda, cuda:N or GPU-<uuid>")
     dtype: Text | None = None
     variant: Text | None = None
@@ -54,34 +48,16 @@ class LoadRequest(BaseModel):
         return [self.source] if isinstance(self.source, str) else self.source
 
     @property
-    def shown(self) -> str | list[str]:
+    def redacted(self) -> str | list[str]:
         source = self.source
         return redact(source) if isinstance(source, str) else [redact(name) for name in source]
 
     @property
     def origin(self) -> str:
-        """Unlike `shown`, tells sources apart by their queries, so it is only a digest."""
+        """Identifies the sources, unsigned queries included. A digest, as those may be secret."""
         plain = [unsigned(it) if scheme_of(it) in ("http", "https") else it for it in self.sources]
         return hashlib.sha256(json.dumps(plain).encode()).hexdigest()
 
     @property
     def secret(self) -> str | bytes | None:
         return self.key_base64 if self.key is None else self.key.get_secret_value()
-
-
-class TierUse(BaseModel):
-    budget: int
-    used: int = Field(description="Resident, loading, or unloaded but still held by clients.")
-
-
-class Memory(BaseModel):
-    host: TierUse
-    gpu: TierUse | None = Field(description="Over the cards that loads have asked for so far.")
-
-
-class Health(BaseModel):
-    status: str
-    version: str
-    protocol: int
-    socket: str
-    instance: str = Field(description="Tells this run of this daemon from every other.")

@@ -1,4 +1,4 @@
-"""The `streamer` command."""
+"""The `streamer` command. A command imports what it needs when it runs, so that each starts fast."""
 
 import sys
 import warnings
@@ -9,23 +9,18 @@ import typer
 from streamer import __version__
 from streamer.errors import StreamerError
 
-from .bench import bench
-from .convert import convert
-from .doctor import doctor
-from .folder import folder
-from .inspect import inspect
-from .models import load, ls, unload
-from .output import as_text
-from .serve import serve
-from .verify import verify
+from ..logs import as_text
+from . import doctor
+from .checkpoints import bench, convert, folder, inspect, verify
+from .daemon import load, ls, serve, unload
 
 cli = typer.Typer(
     help="Stream model weights into memory, and keep them there for other processes.",
     no_args_is_help=True,
     add_completion=False,
-    pretty_exceptions_enable=False,  # Its tracebacks can show locals, and so keys.
+    pretty_exceptions_enable=False,  # Its tracebacks can show local variables, such as keys.
 )
-for command in (serve, load, ls, unload, inspect, verify, convert, folder, bench, doctor):
+for command in (serve, load, ls, unload, inspect, verify, convert, folder, bench, doctor.doctor):
     cli.command()(command)
 
 
@@ -50,3 +45,7 @@ def main() -> None:
         cli(prog_name="streamer")
     except StreamerError as error:
         sys.exit(f"error: {as_text(error)}")
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] != "torch":
+            raise
+        sys.exit("error: this command needs torch, which is not installed; run `pip install torch`")

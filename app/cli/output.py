@@ -6,12 +6,7 @@ from collections.abc import Sequence
 from streamer.stats import MemoryUse, Stats
 from streamer.units import format_size
 
-
-def as_text(value: object) -> str:
-    """Names come from files and users, and must not steer the terminal."""
-    return "".join(
-        c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value)
-    )
+from ..logs import as_text
 
 
 def print_json(value: object) -> None:

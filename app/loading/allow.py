@@ -1,4 +1,4 @@
-"""`--allow`: which sources the daemon reads on a client's word."""
+"""`--allow`: the sources that a client may have the daemon read."""
 
 import os
 import re
@@ -18,20 +18,20 @@ _WEB = ("http", "https")
 _STORES = tuple(scheme for scheme in SCHEMES if scheme not in _WEB)
 _HUB_SNAPSHOT = re.compile(r"((.*)/models--[^/]+)/snapshots/[^/]+/.+", re.DOTALL)
 # IPv6 ranges whose last 32 bits are an IPv4 address: mapped, compatible, translated and NAT64.
-_CARRIERS = [ip_network(f"{net}/96") for net in ("::ffff:0:0", "::", "::ffff:0:0:0", "64:ff9b::")]
+_IPV4_IN_IPV6 = [ip_network(f"{n}/96") for n in ("::ffff:0:0", "::", "::ffff:0:0:0", "64:ff9b::")]
 # Metadata services that are not on a link-local address: AWS's and Google's IPv6, and Alibaba's.
 _METADATA = [ip_network(net) for net in ("fd00:ec2::/32", "fd20:ce::254", "100.100.100.200")]
 
 
-class _Place(NamedTuple):
-    """A URL, cut where prefixes are compared."""
+class _Url(NamedTuple):
+    """A URL, split into the parts that are compared with a prefix."""
 
     scheme: str
     host: str
-    """Or a bucket, or an organisation on the Hub."""
+    """A host, a bucket, or an organisation on the Hub."""
     port: int | None
     segments: tuple[str, ...]
-    """As written."""
+    """The parts of the path, not yet percent-decoded."""
     revision: str | None = None
 
 
@@ -44,11 +44,11 @@ class AllowGuard(Guard):
     def __init__(self, prefixes: Sequence[str]) -> None:
         self._restricted = bool(prefixes)
         self._folders = [_folder_prefix(p) for p in prefixes if scheme_of(p) in (None, "file")]
-        self._places = [_url_prefix(p) for p in prefixes if scheme_of(p) not in (None, "file")]
-        self._addresses = {_address(p.host) for p in self._places if p.scheme in _WEB}
+        self._urls = [_url_prefix(p) for p in prefixes if scheme_of(p) not in (None, "file")]
+        self._addresses = {_address(p.host) for p in self._urls if p.scheme in _WEB}
 
     def check_source(self, source: str) -> None:
-        """Judge a source by its name alone, for a model that is not read again."""
+        """Check a source by its name alone, as for an adopted model, which is not read again."""
         if scheme_of(source) in (None, "file"):
             self.check_path(os.path.join(os.getcwd(), local_path(source)))
         else:
@@ -72,12 +72,12 @@ class AllowGuard(Guard):
             return
         if not self._allows(origin):
             raise _refusal(origin)
-        # Where a store's name leads is the operator's configuration, and no client's choice.
+        # Skip other schemes, whose endpoints the operator configures and no client can choose.
         if scheme_of(origin) in _WEB:
             self.check_redirect(url, origin)
 
     def check_redirect(self, url: str, origin: str) -> None:
-        # The Hub hands its files to CDNs whose names change without notice.
+        # Follow any redirect from the Hub, since the names of its CDNs change without notice.
         if self._restricted and not (self._allows(url) or _is_on_hub(origin)):
             raise _refusal(url, f", to which {quote(redact(origin), 300)} leads,")
 
@@ -92,8 +92,8 @@ class AllowGuard(Guard):
             )
 
     def _allows(self, url: str) -> bool:
-        place = _place(url)
-        return any(_covers(prefix, place) for prefix in self._places)
+        parts = _split(url)
+        return any(_covers(prefix, parts) for prefix in self._urls)
 
     def _check_file(self, path: str, real: str) -> None:
         folders = [os.path.realpath(folder) for folder in self._folders]
@@ -104,7 +104,7 @@ class AllowGuard(Guard):
         link = os.path.join(os.path.realpath(parent), name)
         hub = _HUB_SNAPSHOT.fullmatch(link) if _is_under(link, folders) else None
         if not (hub and _is_under(real, [f"{hub[1]}/blobs", f"{hub[2]}/blobs"])):
-            raise _refusal(path)  # Not `real`: where a link leads is none of the client's business.
+            raise _refusal(path)  # Name `path`, so as not to reveal where a link leads.
 
 
 def _refusal(source: str, how: str = "") -> NotAllowedError:
@@ -121,44 +121,44 @@ def _folder_prefix(prefix: str) -> str:
     return path
 
 
-def _url_prefix(prefix: str) -> _Place:
+def _url_prefix(prefix: str) -> _Url:
     shown = f"--allow {quote(redact(prefix))}"
     if scheme_of(prefix) not in (*_WEB, *_STORES):
         raise OptionError(f"{shown} has an unknown scheme; use {', '.join(_WEB + _STORES)} or file")
-    place = _place(prefix.rstrip("/") if prefix.partition("://")[2].strip("/") else prefix)
-    if not place.host or redact(prefix) != prefix or "*" in prefix or ".." in place.segments:
+    parts = _split(prefix.rstrip("/") if prefix.partition("://")[2].strip("/") else prefix)
+    if not parts.host or redact(prefix) != prefix or "*" in prefix or ".." in parts.segments:
         raise OptionError(
             f"{shown} must be a host or a bucket and then whole path segments, with no "
             "credentials, query, wildcard or `..`"
         )
-    return place
+    return parts
 
 
 def _is_under(path: str, folders: Iterable[str]) -> bool:
     return any(PurePath(path).is_relative_to(folder) for folder in folders)
 
 
-def _place(url: str) -> _Place:
+def _split(url: str) -> _Url:
     scheme = scheme_of(url) or ""
     if scheme in _WEB:
         _, host, port = origin_of(url)
-        return _Place(scheme, host, port, tuple(urlsplit(url).path.split("/")[1:]))
+        return _Url(scheme, host, port, tuple(urlsplit(url).path.split("/")[1:]))
     host, *segments = url.partition("://")[2].split("/")
     revision = ""
     if scheme == "hf" and segments:
         segments[0], _, revision = segments[0].partition("@")
-    return _Place(scheme, host, None, tuple(segments), revision or None)
+    return _Url(scheme, host, None, tuple(segments), revision or None)
 
 
-def _covers(prefix: _Place, place: _Place) -> bool:
+def _covers(prefix: _Url, parts: _Url) -> bool:
     depth = len(prefix.segments)
-    decode = unquote if place.scheme in _WEB else str
+    decode = unquote if parts.scheme in _WEB else str
     return (
-        prefix[:3] == place[:3]
-        and prefix.revision in (None, place.revision)
-        and list(map(decode, prefix.segments)) == list(map(decode, place.segments[:depth]))
-        and not _climbs_out(place.segments[depth:])
-        and ".." not in re.split(r"[/\\]", unquote(place.revision or ""))
+        prefix[:3] == parts[:3]
+        and prefix.revision in (None, parts.revision)
+        and list(map(decode, prefix.segments)) == list(map(decode, parts.segments[:depth]))
+        and not _climbs_out(parts.segments[depth:])
+        and ".." not in re.split(r"[/\\]", unquote(parts.revision or ""))
     )
 
 
@@ -181,9 +181,9 @@ def _climbs_out(segments: Sequence[str]) -> bool:
 def _is_on_hub(source: str) -> bool:
     if scheme_of(source) not in _WEB:
         return scheme_of(source) == "hf"
-    hub = _place((os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/"))
-    place = _place(source)
-    return _covers(hub, place) and "resolve" in place.segments
+    hub = _split((os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/"))
+    parts = _split(source)
+    return _covers(hub, parts) and "resolve" in parts.segments
 
 
 def _address(host: str) -> IPv4Address | IPv6Address | None:
@@ -195,6 +195,5 @@ def _address(host: str) -> IPv4Address | IPv6Address | None:
         return None
     if isinstance(ip, IPv4Address):
         return ip
-    return (
-        IPv4Address(ip.packed[-4:]) if any(ip in net for net in _CARRIERS) else ip.sixtofour or ip
-    )
+    embeds_ipv4 = any(ip in network for network in _IPV4_IN_IPV6)
+    return IPv4Address(ip.packed[-4:]) if embeds_ipv4 else ip.sixtofour or ip

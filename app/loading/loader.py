@@ -1,4 +1,4 @@
-"""Serving a load request: resolve it, then join the model that it names or fetch that model."""
+"""Serving a load request: plan it, then join the model that it names or fetch that model."""
 
 import asyncio
 import errno
@@ -6,93 +6,91 @@ import itertools
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakValueDictionary
 
+from prometheus_client import Counter, Histogram
+
+from streamer import errors
 from streamer.config import Config
-from streamer.errors import (
-    BudgetError,
-    BusyError,
-    ConflictError,
-    IntegrityError,
-    SourceError,
-    StreamerError,
-    UnreachableError,
-    error_for,
-    quote,
-)
-from streamer.formats.index import Index
-from streamer.resident.filling import Layout, fill_resident
+from streamer.errors import SourceError, StreamerError, quote
+from streamer.resident.filling import fill_resident, model_id
 from streamer.runtime.job import Job, open_job
 from streamer.units import KiB
 from streamer.urls import redact
 
-from ..logs import event
-from ..peers.taking import Peers
+from ..logs import METRICS, event
+from ..peers.source import open_peers
 from ..schema import LoadRequest
-from ..store.budget import Holding, Holdings
-from ..store.evictor import Room
-from ..store.model import Enquiry, Facts, Label, Loading, Model
-from ..store.registry import Registry
-from .placement import Placement
-from .planning import id_on, study
+from ..store.budget import Allocation
+from ..store.evictor import Evictor
+from ..store.model import Alias, Loading, Model, PendingRequest
+from .planning import LoadPlan, plan_load
 from .scratch import LoadGuard
 
-TRANSFERS = 4
+MAX_TRANSFERS = 4
 """Loads that move bytes at once. Each has a staging pool, which the budgets leave room for."""
-_RESOLUTIONS = 16
-_SPARES = 16
+_MAX_PLANNING = 16
+_MAX_FALLBACKS = 16
 _PLAN_BYTES = KiB  # For each tensor, while it is planned, read and entered in the table.
 _EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
+_CANCELLED = "the load was cancelled"
+
+_FAILURES = Counter("streamer_load_failures", "Failed loads.", ["code"], registry=METRICS)
+_BYTES = Counter("streamer_loaded_bytes", "Weights loaded.", registry=METRICS)
+_RETRIES = Counter("streamer_read_retries", "Retries in finished loads.", registry=METRICS)
+_BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+_TIME = Histogram("streamer_load_seconds", "Time of each load.", buckets=_BUCKETS, registry=METRICS)
 
 
+@dataclass
+class _Load:
+    request: LoadRequest
+    order: int
+    reuse: str | None
+    admitted: asyncio.Future[Alias] = field(default_factory=asyncio.Future)
+    model: Model | None = None
+    """The model that this request fetches. `None` if it has joined one that was there."""
+    error: StreamerError | None = None
+
+
+@dataclass
 class Loader:
-    def __init__(
-        self,
-        registry: Registry,
-        holdings: Holdings,
-        room: Room,
-        *,
-        config: Config,
-        allow: Sequence[str],
-        peers: Peers,
-        max_loads: int,
-    ) -> None:
-        self._registry = registry
-        self._holdings = holdings
-        self._room = room
-        self._config = config
-        self._allow = allow
-        self._peers = peers
-        self._max_loads = max_loads
-        self._order = itertools.count(1)
-        self._resolving = asyncio.Semaphore(_RESOLUTIONS)
-        self._resolving_at: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._transferring = asyncio.Semaphore(TRANSFERS)
+    evictor: Evictor
+    config: Config
+    allow: Sequence[str]
+    peers: Sequence[str]
+    token: str | None = field(repr=False)
+    max_loads: int
+
+    def __post_init__(self) -> None:
+        self.registry = self.evictor.registry
+        self._orders = itertools.count(1)
+        self._planning = asyncio.Semaphore(_MAX_PLANNING)
+        self._planning_at: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._transferring = asyncio.Semaphore(MAX_TRANSFERS)
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
 
     async def start(
         self, request: LoadRequest, order: int | None = None, reuse: str | None = None
-    ) -> Label:
-        """Returns once the model has an id and room. It loads whatever becomes of the caller."""
+    ) -> Alias:
+        """Return once the model has an id and room. The load goes on if the caller is cancelled."""
         if self._closed:
-            raise UnreachableError("the daemon is stopping; try again once it is back")
-        if len(self._tasks) >= self._max_loads:
-            raise BusyError(
+            raise errors.UnreachableError("the daemon is stopping; try again once it is back")
+        if len(self._tasks) >= self.max_loads:
+            raise errors.BusyError(
                 f"{len(self._tasks)} loads are running or queued; try again, or raise --max-loads"
             )
-        order = next(self._order) if order is None else order
-        begun: asyncio.Future[Label | StreamerError] = asyncio.get_running_loop().create_future()
-        task = asyncio.create_task(self._serve(request, order, reuse, begun))
-        self._tasks.add(task)
+        load = _Load(request, next(self._orders) if order is None else order, reuse)
+        self._tasks.add(task := asyncio.create_task(self._serve(load)))
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: _report_if_silent(begun))
-        result = await asyncio.shield(begun)
-        if isinstance(result, StreamerError):
-            raise result
-        return result
+        await asyncio.wait([load.admitted, task], return_when=asyncio.FIRST_COMPLETED)
+        if not load.admitted.done():
+            # A task that is cancelled before its first step records no error.
+            raise load.error or errors.ConflictError(_CANCELLED)
+        return load.admitted.result()
 
     async def close(self) -> None:
         self._closed = True
@@ -100,188 +98,156 @@ class Loader:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _serve(
-        self,
-        request: LoadRequest,
-        order: int,
-        reuse: str | None,
-        begun: asyncio.Future[Label | StreamerError],
-    ) -> None:
-        own: Model | None = None
-        holding: Holding | None = None
+    async def _serve(self, load: _Load) -> None:
         try:
             try:
-                async with self._job(request) as job:
-                    enquiry = Enquiry(name=request.name, order=order, task=_this_task())
-                    with self._registry.enquiring(enquiry):
-                        placement, index, layout, facts = await self._study(job, request)
-                        if reuse is not None:
-                            facts = await self._reused(job, request, index, reuse) or facts
-                    self._registry.require_nameable(enquiry, facts.id)
-                    model = self._registry.live(facts.id)
-                    if model is None:
-                        loading = Loading(job.meter, enquiry.task)
-                        model = own = Model(facts=facts, tier=placement.tier, loading=loading)
-                    elif model.loading is not None:
-                        _keep_spare(model.loading, request)
-                    name = request.name or facts.id
-                    label = self._registry.label(model, name, order, request.pin)
-                    label.warnings = job.warnings
-                    if own is not None:
-                        await job.run(
-                            job.guard.check_memory, index.files[0].name, facts.tensors * _PLAN_BYTES
-                        )
-                        holding = Holding(
-                            device=placement.holder, nbytes=facts.bytes, size=layout.size
-                        )
-                        await self._room.admit(job, holding, quote(facts.source, 300), name)
-                    label.polled |= not request.wait
-                    begun.set_result(label)
-                    if holding is None:
-                        return
-                    event("loading", id=facts.id, name=name, source=facts.source)
-                    await self._fill(job, request, layout, facts, holding)
-            except SourceError as failure:
-                if own is None or holding is None or not begun.done():
-                    raise
-                await self._fill_from_spares(own, holding, request, failure)
-            assert own is not None
-            self._ready(own, holding)
+                await self._join_or_fetch(load)
+            except SourceError as error:
+                await self._fetch_with_fallbacks(load, error)
+            if load.model:
+                self._succeed(load.model)
         except (Exception, asyncio.CancelledError) as cause:
-            error = _as_streamer_error(cause)
-            _log_failure(request, cause, error)
-            if holding is not None:
-                self._holdings.release(holding)
-            if own is not None:
-                self._registry.failed(own, error)
-            if not begun.done():
-                begun.set_result(error)
+            self._fail(load, cause)
+
+    async def _join_or_fetch(self, load: _Load) -> None:
+        request, registry, task = load.request, self.registry, asyncio.current_task()
+        assert task is not None
+        pending = PendingRequest(name=request.name, order=load.order, task=task)
+        async with self._open_job(request) as job:
+            with registry.pending(pending):
+                plan = await self._plan(job, request)
+                reused = await self._model_on_gpu(job, plan, load.reuse) if load.reuse else None
+            info = reused.info if reused else plan.info
+            registry.require_nameable(pending, info.id)
+
+            model = registry.live(info.id)
+            if model is None:
+                loading = Loading(job.meter, task, plan.allocation)
+                model = load.model = Model(info=info, tier=plan.allocation.tier, loading=loading)
+            elif model.loading is not None:
+                _add_fallback(model.loading, request)
+            alias = registry.add_alias(model, request.name or info.id, load.order, request.pin)
+            alias.warnings = job.warnings
+
+            if load.model:
+                first_file = plan.source_index.files[0].name
+                await job.run(job.guard.check_memory, first_file, info.tensors * _PLAN_BYTES)
+                await self.evictor.admit(job, plan.allocation, quote(info.source, 300), alias.name)
+            alias.polled |= not request.wait
+            load.admitted.set_result(alias)
+
+            if load.model:
+                event("loading", id=info.id, name=alias.name, source=info.source)
+                await self._fetch(job, plan, plan.allocation)
+
+    async def _fetch_with_fallbacks(self, load: _Load, error: SourceError) -> None:
+        """Try the requests that joined, since they may have a fresh signature or more retries."""
+        model, tried = load.model, {_fetch_key(load.request)}
+        while model and model.loading and model.loading.fallbacks and load.admitted.done():
+            key, request = model.loading.fallbacks.popitem()
+            if key in tried:
+                continue
+            tried.add(key)
+            event("handed_over", logging.WARNING, id=model.id, message=str(error))
+            try:
+                async with self._open_job(request) as job:
+                    model.loading.meter = job.meter
+                    plan = await self._plan(job, request)
+                    if plan.info.id != model.id:
+                        raise errors.IntegrityError(
+                            f"{quote(plan.info.source, 300)} changed during the load; load it again"
+                        )
+                    return await self._fetch(job, plan, model.loading.allocation)
+            except SourceError as latest:
+                error = latest
+        raise error
 
     @asynccontextmanager
-    async def _job(self, request: LoadRequest) -> AsyncIterator[Job]:
-        config = self._config
+    async def _open_job(self, request: LoadRequest) -> AsyncIterator[Job]:
+        config = self.config
         retries = config.retries if request.retries is None else request.retries
         config = replace(config, timeout=request.read_timeout or config.timeout, retries=retries)
-        guard = LoadGuard(self._allow, self._room, self._holdings, request.name or "")
+        guard = LoadGuard(self.allow, self.evictor, request.name or "")
         try:
             async with open_job(config, guard) as guard.job:
                 yield guard.job
         finally:
             guard.release()
 
-    async def _study(
-        self, job: Job, request: LoadRequest
-    ) -> tuple[Placement, Index, Layout, Facts]:
-        """One silent server takes only half the turns, so that others' loads go on."""
+    async def _plan(self, job: Job, request: LoadRequest) -> LoadPlan:
+        # Give one server at most half the slots, so that a silent one does not block the others.
         server = "/".join(redact(request.sources[0]).split("/")[:3])
-        share = self._resolving_at.setdefault(server, asyncio.Semaphore(_RESOLUTIONS // 2))
-        async with share, self._resolving:
-            return await study(job, request)
+        server_slots = self._planning_at.setdefault(server, asyncio.Semaphore(_MAX_PLANNING // 2))
+        async with server_slots, self._planning:
+            plan = await plan_load(job, request)
+        assert isinstance(job.guard, LoadGuard)
+        job.guard.release()
+        return plan
 
-    async def _reused(self, job: Job, request: LoadRequest, index: Index, gpu: str) -> Facts | None:
-        """Those of the model that the request would give on this GPU, if it is there already."""
+    async def _model_on_gpu(self, job: Job, plan: LoadPlan, gpu: str) -> Model | None:
+        """The model with the same weights on the GPU `GPU-<uuid>`, if it is there already."""
         uuid = gpu.removeprefix("GPU-")
-        there = {m.facts.device for m in self._registry.models if m.facts.gpu_uuid == uuid}
-        if not there:
-            return None
-        model = self._registry.live(await job.run(id_on, there.pop(), request, index))
-        return model.facts if model is not None and model.tier == "gpu" else None
-
-    async def _fill(
-        self,
-        job: Job,
-        request: LoadRequest,
-        layout: Layout,
-        facts: Facts,
-        holding: Holding,
-    ) -> None:
-        async with self._transferring:
-            allocate = partial(self._room.allocate, holding)
-            # What was encrypted at rest does not cross the network unasked in the clear.
-            secret = request.secret is not None
-            peers = None if secret else self._peers.replica_of(facts, layout)
-            holding.table = await fill_resident(job, layout, allocate, peers)
-
-    async def _fill_from_spares(
-        self, model: Model, holding: Holding, failed: LoadRequest, error: SourceError
-    ) -> None:
-        """One request's expired signature or impatience must not fail those that joined it."""
-        loading, tried = model.loading, {_way(failed)}
-        assert loading is not None
-        while loading.spares:
-            way, request = loading.spares.popitem()
-            if way in tried:
-                continue
-            tried.add(way)
-            event("handed_over", logging.WARNING, id=model.id, message=str(error))
-            try:
-                async with self._job(request) as job:
-                    loading.meter = job.meter
-                    _, _, layout, facts = await self._study(job, request)
-                    if facts.id != model.id:
-                        raise IntegrityError(
-                            f"{quote(facts.source, 300)} changed during the load; load it again"
-                        )
-                    await self._fill(job, request, layout, facts, holding)
-                return
-            except SourceError as latest:
-                error = latest
-        raise error
-
-    def _ready(self, model: Model, holding: Holding) -> None:
-        self._registry.ready(model, holding)
-        assert model.stats is not None
-        event(
-            "loaded",
-            id=model.id,
-            tier=model.tier,
-            bytes=model.facts.bytes,
-            seconds=round(model.stats.seconds, 3),
-            retries=model.stats.retries,
+        device = next(
+            (m.info.device for m in self.registry.models if m.info.gpu_uuid == uuid), None
         )
+        if device is None:
+            return None
+        model = self.registry.live(await job.run(model_id, plan.source_index, plan.spec, device))
+        return model if model and model.tier == "gpu" else None
+
+    async def _fetch(self, job: Job, plan: LoadPlan, allocation: Allocation) -> None:
+        peers = None
+        # Do not ask peers for an encrypted model, since they would send it decrypted.
+        if self.peers and plan.layout.size and plan.spec.key is None:
+            peers = partial(open_peers, self.peers, self.token, plan.info, plan.layout)
+        async with self._transferring:
+            allocate = partial(self.evictor.allocate, allocation)
+            allocation.table = await fill_resident(job, plan.layout, allocate, peers)
+
+    def _succeed(self, model: Model) -> None:
+        self.registry.ready(model)
+        assert model.stats is not None
+        size, seconds, retries = (
+            model.info.bytes,
+            round(model.stats.seconds, 3),
+            model.stats.retries,
+        )
+        _BYTES.inc(size)
+        _TIME.observe(seconds)
+        _RETRIES.inc(retries)
+        event("loaded", id=model.id, tier=model.tier, bytes=size, seconds=seconds, retries=retries)
+
+    def _fail(self, load: _Load, cause: BaseException) -> None:
+        error = load.error = _as_streamer_error(cause)
+        source = load.request.redacted
+        if isinstance(cause, asyncio.CancelledError):
+            event("cancelled", source=source)
+        else:
+            _FAILURES.labels(error.code).inc()
+            event("failed", logging.WARNING, source=source, code=error.code, message=str(error))
+        if load.model:
+            self.registry.failed(load.model, error)
 
 
-def _this_task() -> asyncio.Task[None]:
-    task = asyncio.current_task()
-    assert task is not None
-    return task
-
-
-def _way(request: LoadRequest) -> object:
-    """What may let one request fetch a model where another for the same id could not."""
+def _fetch_key(request: LoadRequest) -> object:
+    """The fields that may let one request fetch a model where another for the same id failed."""
     return *request.sources, request.read_timeout, request.retries
 
 
-def _keep_spare(loading: Loading, request: LoadRequest) -> None:
-    loading.spares[_way(request)] = request
-    if len(loading.spares) > _SPARES:
-        del loading.spares[next(iter(loading.spares))]
-
-
-def _report_if_silent(begun: asyncio.Future[Label | StreamerError]) -> None:
-    """A task that is cancelled before its first step reports nothing."""
-    if not begun.done():
-        begun.set_result(_cancelled())
-
-
-def _cancelled() -> StreamerError:
-    return ConflictError("the load was cancelled")
-
-
-def _log_failure(request: LoadRequest, cause: BaseException, error: StreamerError) -> None:
-    if isinstance(cause, asyncio.CancelledError):
-        event("cancelled", source=request.shown)
-    else:
-        event("failed", logging.WARNING, source=request.shown, code=error.code, message=str(error))
+def _add_fallback(loading: Loading, request: LoadRequest) -> None:
+    loading.fallbacks[_fetch_key(request)] = request
+    if len(loading.fallbacks) > _MAX_FALLBACKS:
+        del loading.fallbacks[next(iter(loading.fallbacks))]
 
 
 def _as_streamer_error(cause: BaseException) -> StreamerError:
-    """A fresh error, so that one kept in the registry keeps no traceback and no index."""
+    """Make a new error, so that storing it does not keep a traceback and its index alive."""
     if isinstance(cause, StreamerError):
-        return error_for(cause.code, str(cause))
+        return errors.error_for(cause.code, str(cause))
     if isinstance(cause, asyncio.CancelledError):
-        return _cancelled()
+        return errors.ConflictError(_CANCELLED)
     if isinstance(cause, OSError) and cause.errno in _EXHAUSTED:
-        return BudgetError(f"the daemon ran out: {cause.strerror}; raise its limits, or load less")
+        message = f"the daemon ran out: {cause.strerror}; raise its limits, or load less"
+        return errors.BudgetError(message)
     logging.getLogger(__name__).error("a load failed unexpectedly", exc_info=cause)
     return StreamerError(f"unexpected {type(cause).__name__}; see the daemon's log")

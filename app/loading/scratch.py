@@ -1,4 +1,4 @@
-"""Making room for what a load needs besides its weights: parsed headers, plans and keys."""
+"""Reserving the memory that a load needs besides its weights: parsed headers, plans and keys."""
 
 import asyncio
 import threading
@@ -10,47 +10,44 @@ from streamer.errors import quote
 from streamer.runtime.job import Job, Stopped
 from streamer.units import MiB, align
 
-from ..store.budget import Holding, Holdings
-from ..store.evictor import Room
+from ..store.budget import Allocation
+from ..store.evictor import Evictor
 from .allow import AllowGuard
 
-_UNASKED = 4 * MiB  # The headroom has this much for each load that reads headers.
+_FREE_BYTES = 4 * MiB  # Each load may take this much of the headroom without reserving it.
 
 
 class LoadGuard(AllowGuard):
-    """Guards one job, to be set as `job`, and claims host memory as that job asks."""
+    """Also reserves host memory as its job asks for it. Set `job` before the job runs."""
 
     job: Job
 
-    def __init__(self, prefixes: Sequence[str], room: Room, holdings: Holdings, name: str) -> None:
+    def __init__(self, prefixes: Sequence[str], evictor: Evictor, model_name: str) -> None:
         super().__init__(prefixes)
-        self._room = room
-        self._holdings = holdings
-        self._name = name
+        self._evictor, self._model_name = evictor, model_name
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
-        self._claims: list[Holding] = []
-        self._spare = _UNASKED
+        self._reserved: list[Allocation] = []
+        self._unused = _FREE_BYTES
 
     def check_memory(self, name: str, nbytes: int) -> None:
         with self._lock:
             self.job.raise_if_cancelled()
-            if nbytes > self._spare:
-                size = align(nbytes - self._spare, _UNASKED)
-                self._claim(name, Holding(device=HOST, nbytes=0, size=size, scratch=True))
-                self._spare += size
-            self._spare -= nbytes
+            if nbytes > self._unused:
+                size = align(nbytes - self._unused, _FREE_BYTES)
+                self._reserve(f"besides its weights, {quote(name, 300)}", size)
+                self._unused += size
+            self._unused -= nbytes
 
     def release(self) -> None:
-        """Call on the loop, between stages. What the job has kept now shows as memory in use."""
-        while self._claims:
-            self._holdings.release(self._claims.pop())
-        self._spare = _UNASKED
+        """Call on the loop after a stage, when what the job has kept shows as memory in use."""
+        while self._reserved:
+            self._evictor.budget.release(self._reserved.pop())
+        self._unused = _FREE_BYTES
 
-    def _claim(self, name: str, claim: Holding) -> None:
-        self._claims.append(claim)
-        subject = f"besides its weights, {quote(name, 300)}"
-        admit = self._room.admit(self.job, claim, subject, self._name)
+    def _reserve(self, subject: str, size: int) -> None:
+        self._reserved.append(scratch := Allocation(device=HOST, nbytes=0, size=size, scratch=True))
+        admit = self._evictor.admit(self.job, scratch, subject, self._model_name)
         admitted = asyncio.run_coroutine_threadsafe(admit, self._loop)
         try:
             with self.job.on_cancel(admitted.cancel):

@@ -1,29 +1,100 @@
-"""`sendfile` under uvicorn, which has none of its own.
+"""Sending a reply's body from a segment with `sendfile`, which uvicorn lacks.
 
-uvicorn still writes a reply's head and keeps the connection. Only the body goes past it, from
-threads that take short turns, so that neither a fast reader nor a stalled one holds anything up.
+uvicorn still writes the head and keeps the connection. Threads send the body in short time slices,
+so that neither a fast reader nor a stalled one keeps a thread from the others.
 """
 
 import asyncio
 import os
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from .body import Body
+from streamer.devices import HOST, Device, open_device
+from streamer.devices.memory import Bytes, Memory
+from streamer.formats.safetensors import checksums
+from streamer.regions import StridedRegion
+from streamer.resident.segments import Segment
+from streamer.units import MiB
+
+from .files import File
 
 T = TypeVar("T")
 
 EXTENSION = "streamer.connection"
 
-_TURN_SECONDS = 0.02
-_STALL_SECONDS = 60.0  # A reader that takes nothing for this long stops holding the model.
+_COPY_BYTES = MiB
+_SLICE_SECONDS = 0.02
+_STALL_SECONDS = 60.0  # A reader that takes nothing for this long is disconnected.
 _threads = ThreadPoolExecutor(16, "sender")
+
+
+@dataclass
+class Body:
+    """The bytes of one reply, read from a segment. Its methods block."""
+
+    segment: Segment
+    file: File
+    wanted: range
+
+    def __post_init__(self) -> None:
+        self._window, self._window_start = HOST.allocate(0), 0
+
+    def pieces(self) -> Iterator[memoryview | range]:
+        """Bytes, or a range of the segment's file that the kernel can send by itself."""
+        for part, wanted in self.file.slices(self.wanted):
+            if isinstance(part, memoryview):
+                yield part[wanted.start : wanted.stop]
+            elif isinstance(part, StridedRegion):
+                yield from (self._gather(part, step).data for step in _steps(wanted))
+            elif self.segment.gpu is not None:
+                for step in _steps(wanted):
+                    yield self._on_host(part.start + step.start, len(step)).data
+            else:
+                yield range(part.start + wanted.start, part.start + wanted.stop)
+
+    def checksum(self) -> str:
+        hasher = checksums.hasher()
+        for piece in self.pieces():
+            if isinstance(piece, memoryview):
+                hasher.update(piece)
+                continue
+            for step in _steps(piece):
+                hasher.update(memoryview(os.pread(self.segment.fd, len(step), step.start)))
+        return hasher.digest().hex()
+
+    @cached_property
+    def _mapping(self) -> Memory:
+        return self.segment.readable()
+
+    @cached_property
+    def _device(self) -> Device:
+        return HOST if self.segment.gpu is None else open_device(self.segment.gpu)
+
+    def _on_host(self, start: int, nbytes: int) -> Bytes:
+        """Copy a short range to the host, and read ahead, since what follows is often next."""
+        if not 0 <= start - self._window_start <= len(self._window) - nbytes:
+            self._window = self._device.to_host(self._mapping[start : start + _COPY_BYTES])
+            self._window_start = start
+        return self._window[start - self._window_start :][:nbytes]
+
+    def _gather(self, region: StridedRegion, wanted: range) -> Bytes:
+        reach = region.stop - region.offset
+        if reach > _COPY_BYTES:
+            return self._device.read_strided(self._mapping, region, wanted)
+        storage = self._on_host(region.offset, reach)
+        return HOST.read_strided(storage, region._replace(offset=0), wanted)
+
+
+def _steps(whole: range) -> Iterator[range]:
+    return (whole[start : start + _COPY_BYTES] for start in range(0, len(whole), _COPY_BYTES))
 
 
 class Connection(H11Protocol):
@@ -38,18 +109,18 @@ class Connection(H11Protocol):
         await self._app(scope, receive, send)
 
     async def send_body(self, body: Body) -> bool:
-        """Call once the head is sent. False if the reader has gone, or has been hung up on."""
+        """Call once the head is sent. Returns False if the connection was lost or aborted."""
         try:
             async with asyncio.timeout(_STALL_SECONDS):
                 while self.transport.get_write_buffer_size() and not self.transport.is_closing():
                     await asyncio.sleep(0.001)
             if self.transport.is_closing():
                 return False
-            # A descriptor of our own, since uvicorn may close its one at any time.
+            # Duplicate the descriptor, since uvicorn may close its own at any time.
             out = os.dup(self.transport.get_extra_info("socket").fileno())
             try:
-                pump = _Pump(out, body)
-                while not await off_loop(pump.take_turn):
+                slices = _send_in_slices(out, body)
+                while await off_loop(lambda: next(slices, False)):
                     await _writable(out)
             finally:
                 os.close(out)
@@ -58,8 +129,8 @@ class Connection(H11Protocol):
             return False
         if self.transport.is_closing():
             return False
-        # h11 asks only for the length of data that someone else has sent.
-        self.conn.send_with_data_passthrough(h11.Data(data=range(body.nbytes)))  # type: ignore[arg-type]
+        # Tell h11 how much was sent past it. It looks only at the length of `data`.
+        self.conn.send_with_data_passthrough(h11.Data(data=body.wanted))  # type: ignore[arg-type]
         return True
 
 
@@ -73,34 +144,28 @@ async def off_loop(function: Callable[[], T]) -> T:
         raise
 
 
-class _Pump:
-    def __init__(self, out: int, body: Body) -> None:
-        self._out = out
-        self._source = body.fd
-        self._pieces = body.pieces()
-        self._rest: memoryview | range | None = range(0)
-        self._poll = select.poll()
-        self._poll.register(out, select.POLLOUT)
-
-    def take_turn(self) -> bool:
-        """True once all is sent."""
-        end = time.monotonic() + _TURN_SECONDS
-        while self._rest is not None and (left := end - time.monotonic()) > 0:
-            if not self._rest:
-                self._rest = next(self._pieces, None)
-                continue
+def _send_in_slices(out: int, body: Body) -> Iterator[bool]:
+    """Send the body, and yield True each time that a time slice runs out."""
+    poll = select.poll()
+    poll.register(out, select.POLLOUT)
+    end = time.monotonic() + _SLICE_SECONDS
+    for piece in body.pieces():
+        while piece:
+            if time.monotonic() > end:
+                yield True
+                end = time.monotonic() + _SLICE_SECONDS
             try:
-                self._rest = self._rest[self._send(self._rest) :]
+                piece = piece[_send(out, body.segment.fd, piece) :]
             except BlockingIOError:
-                self._poll.poll(left * 1000)
-        return self._rest is None
+                poll.poll(max(0, end - time.monotonic()) * 1000)
 
-    def _send(self, piece: memoryview | range) -> int:
-        if isinstance(piece, memoryview):
-            return os.write(self._out, piece)
-        if sent := os.sendfile(self._out, self._source, piece.start, min(len(piece), 1 << 26)):
-            return sent
-        raise OSError("the segment ends early")
+
+def _send(out: int, source: int, piece: memoryview | range) -> int:
+    if isinstance(piece, memoryview):
+        return os.write(out, piece)
+    if sent := os.sendfile(out, source, piece.start, min(len(piece), 64 * MiB)):
+        return sent
+    raise OSError("the segment ends early")
 
 
 async def _writable(fd: int) -> None:

@@ -1,8 +1,8 @@
 """What a request must pass before it is routed.
 
-With a token, that decides. Without one, the daemon is on loopback, and must keep out web pages.
-A page can rebind its own host name, which the Host header gives away. Or it can send a request
-that needs no CORS preflight, which cannot be JSON or a DELETE.
+With a token, a request must carry it. Without one, the daemon listens only on loopback, and must
+keep out web pages. A page that rebinds its own host name shows in the Host header. Otherwise a page
+can send only requests that need no CORS preflight, and those cannot be JSON or a DELETE.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import base64
 import hmac
 import re
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -27,43 +28,35 @@ _LONGEST_BODY = MiB
 _BODY_SECONDS = 30.0
 
 
-class Token:
-    def __init__(self, secret: str) -> None:
-        self._secret = secret.encode()
-
-    def matches(self, offered: object) -> bool:
-        return (
-            isinstance(offered, str)
-            and offered.isascii()
-            and hmac.compare_digest(offered.encode(), self._secret)
-        )
+def token_matches(token: str, offered: object) -> bool:
+    return isinstance(offered, str) and offered.isascii() and hmac.compare_digest(offered, token)
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, token: Token | None) -> None:
-        self._app = app
-        self._token = token
+@dataclass
+class AuthMiddleware:
+    app: ASGIApp
+    token: str | None = field(repr=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        objection = self._objection(scope)
-        if objection is None and scope["method"] == "POST":
+        rejection = await self._check(scope)
+        if rejection is None and scope["method"] == "POST":
             body = await _read_body(receive)
             if isinstance(body, bytes):
                 receive = _replay(body, receive)
             else:
-                objection = body
-        await (objection or self._app)(scope, receive, send)
+                rejection = body
+        await (rejection or self.app)(scope, receive, send)
 
-    def _objection(self, scope: Scope) -> Response | None:
+    async def _check(self, scope: Scope) -> Response | None:
         headers, method = Headers(scope=scope), scope["method"]
         if scope["path"] in _PROBES and method in ("GET", "HEAD"):
             return None
-        if self._token is None:
+        if self.token is None:
             host = _HOST.fullmatch(headers.get("host", ""))
             if host is None or not is_loopback(host[1] or host[2]):
                 return refusal(403, "bad_host", "address the daemon as 127.0.0.1 or localhost")
-        elif not self._token.matches(_offered(scope, headers)):
-            return _unauthorized(scope, headers)
+        elif not token_matches(self.token, _offered(scope, headers)):
+            return await _unauthorized(scope, headers)
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if method == "POST" and media_type != "application/json":
             return refusal(415, "bad_content_type", "send Content-Type: application/json")
@@ -72,7 +65,7 @@ class Gate:
 
 def _offered(scope: Scope, headers: Headers) -> str | None:
     scheme, _, value = headers.get("authorization", "").partition(" ")
-    # A source's URL can carry only a password. Browsers repeat those unasked, so only for reading.
+    # A URL can carry the token as a password. Browsers resend those, so allow it only to download.
     reading = scope["method"] in ("GET", "HEAD") and scope["path"].endswith("/model.safetensors")
     if scheme.lower() == "basic" and reading:
         with suppress(ValueError):
@@ -80,10 +73,10 @@ def _offered(scope: Scope, headers: Headers) -> str | None:
     return value.strip() if scheme.lower() == "bearer" else None
 
 
-def _unauthorized(scope: Scope, headers: Headers) -> Response:
-    # A browser cannot open a page with a token. The page holds no data, and asks for one.
+async def _unauthorized(scope: Scope, headers: Headers) -> Response:
+    # A browser cannot send the token with a page request. The page holds no data, and asks for it.
     if scope["path"] == "/" and "text/html" in headers.get("accept", ""):
-        reply = status_page(401)
+        reply = await status_page(401)
     else:
         reply = refusal(401, UnauthorizedError.code, "send the token, as Authorization: Bearer")
     reply.headers["WWW-Authenticate"] = "Bearer"

@@ -2,42 +2,46 @@
 
 import asyncio
 import gc
+import os
 import resource
 import signal
 import socket
+import stat
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import uvicorn
 import uvloop
 
+from streamer.errors import DaemonError
+
 from ..logs import event, start_logging
 from ..peers.sending import Connection
-from .attach import AttachServer
-from .auth import Token
-from .listeners import default_socket_path, listen_tcp, listen_unix
-from .residency import assemble
+from .attach import serve_attachments
 from .routes import make_app
+from .services import build_services
 from .settings import Settings
 
 
 class _HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        # uvicorn would wait for requests that wait for loads. Those must be cancelled first.
+        # Leave signals to `_run`, which cancels the loads that open requests are waiting for.
         yield
 
 
 def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT."""
-    start_logging()
+    start_logging(settings.log_level)
     with suppress(ValueError, OSError):  # Every lease and every shard is a descriptor.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with listen_tcp(settings.host, settings.port) as http:
-        path = settings.socket or default_socket_path(http.getsockname()[1])
-        with listen_unix(path.absolute()) as attach:
+    with _listen_tcp(settings.host, settings.port) as http:
+        path = settings.socket or _default_socket_path(http.getsockname()[1])
+        with _listen_unix(path.absolute()) as attach:
             uvloop.run(_run(settings, http, attach))
 
 
@@ -45,37 +49,88 @@ async def _run(settings: Settings, http: socket.socket, attach: socket.socket) -
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
-    loop.set_default_executor(ThreadPoolExecutor(1))  # It only closes segments.
-    token = Token(settings.token) if settings.token else None
-    residency = await assemble(settings)
-    app = make_app(residency, attach.getsockname(), token)
-    server = _HttpServer(
-        uvicorn.Config(
-            app,
-            http=Connection,
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            timeout_graceful_shutdown=2,
-        )
+    loop.set_default_executor(ThreadPoolExecutor(1))  # For aiofiles.
+    services = await build_services(settings)
+    registry = services.registry
+    config = uvicorn.Config(
+        make_app(services, attach.getsockname()),
+        interface="asgi3",
+        http=Connection,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=2,
     )
-    gc.freeze()  # A full collection of torch's own objects would stall the probes.
+    server = _HttpServer(config)
+    gc.freeze()  # Keep the imported modules out of full collections, which would stall probes.
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     message = f"listening on http://{host}:{http.getsockname()[1]} and {attach.getsockname()}"
-    event("started", message=message, host_memory=residency.holdings.by_tier()["host"])
+    event("started", message=message, host_memory=registry.budget.by_tier()["host"])
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.serve([http]))
-        chores = [
-            tasks.create_task(AttachServer(residency, attach, token).serve()),
-            tasks.create_task(residency.holdings.keep_sweeping()),
-            tasks.create_task(residency.preloads.run()),
+        background = [
+            tasks.create_task(serve_attachments(services, attach)),
+            tasks.create_task(registry.budget.keep_sweeping()),
+            tasks.create_task(services.preloads.run()),
         ]
         await stopping.wait()
         server.should_exit = True
-        for chore in chores:
-            chore.cancel()
-        await residency.loader.close()
+        for task in background:
+            task.cancel()
+        await services.loader.close()
     # Ready models need no closing: their memory goes with the process, or stays in --state-dir.
-    await residency.holdings.settle()
+    await registry.wait_until_saved()
+    await registry.wait_until_freed()
     event("stopped")
+
+
+def _listen_tcp(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        raise DaemonError(
+            f"cannot listen on {host}:{port}: {error.strerror}; choose another --port"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _default_socket_path(port: int) -> Path:
+    """A path in a folder that only this user can enter."""
+    folder = Path(tempfile.gettempdir(), f"streamer-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise DaemonError(f"{folder} is not private to this user; remove it, or pass --socket")
+    return folder / f"{port}.sock"
+
+
+@contextmanager
+def _listen_unix(path: Path) -> Iterator[socket.socket]:
+    """Let in whoever can enter the socket's folder, since a client may run as another user."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _remove_if_stale(path)
+            listener.bind(str(path))
+            path.chmod(0o666)
+            listener.listen(1024)
+        except OSError as error:
+            raise DaemonError(
+                f"cannot listen on {path}: {error.strerror or error}; choose another --socket"
+            ) from None
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _remove_if_stale(path: Path) -> None:
+    if path.exists() and stat.S_ISSOCK(path.lstat().st_mode):
+        with socket.socket(socket.AF_UNIX) as probe:
+            try:
+                probe.connect(str(path))
+            except ConnectionRefusedError:
+                path.unlink()

@@ -2,9 +2,10 @@
 
 import json
 from http import HTTPStatus
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
+import aiofiles
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, Response
@@ -32,7 +33,7 @@ _STATUSES: dict[type[errors.StreamerError], int] = {
 
 class JsonReply(JSONResponse):
     def render(self, content: Any) -> bytes:
-        # ASCII escapes carry even a file name that is not valid Unicode.
+        # Keep ASCII escapes, which can carry even a file name that is not valid Unicode.
         return json.dumps(content).encode()
 
 
@@ -41,8 +42,9 @@ def refusal(status: int, code: str, message: str) -> JsonReply:
     return JsonReply({"code": code, "message": message}, status, headers)
 
 
-def status_page(status: int = 200) -> Response:
-    page = files(__package__).joinpath("status_page.html").read_bytes()
+async def status_page(status: int = 200) -> Response:
+    async with aiofiles.open(Path(__file__).with_name("status_page.html"), "rb") as file:
+        page = await file.read()
     return HTMLResponse(page, status, {"Content-Security-Policy": "frame-ancestors 'none'"})
 
 
@@ -54,7 +56,7 @@ def answer_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> JsonReply:
-        # Never the values: one may be a key or a signed URL.
+        # Name the fields but not their values, since one may be a key or a signed URL.
         problems = [
             f"{_field(it['loc'])}: {it['msg'].removeprefix('Value error, ')}"
             for it in error.errors()[:5]

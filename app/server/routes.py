@@ -2,73 +2,109 @@
 
 import json
 from collections.abc import AsyncIterator
+from functools import partial
+from typing import Annotated
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Query, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, Field
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import streamer
 from streamer.protocol.attach import PROTOCOL
 from streamer.protocol.status import Failure, ModelStatus, status_to_json
 
-from ..peers.serving import add_download_routes
-from ..schema import Health, LoadRequest, Memory, Reuse
-from .auth import Gate, Token
+from ..schema import LoadRequest
+from ..store.registry import Registry
+from .auth import AuthMiddleware
+from .downloads import add_download_routes
+from .metrics import render_metrics
 from .replies import JsonReply, answer_errors, refusal, status_page
-from .residency import Residency
+from .services import Services
 
 _EVENT_SECONDS = 0.1
+_REUSE = Query(description="GPU-<uuid>. If that GPU holds these weights already, use them there.")
+
+
+class TierUse(BaseModel):
+    budget: int
+    used: int = Field(description="Resident, loading, or unloaded but still held by clients.")
+
+
+class Memory(BaseModel):
+    host: TierUse
+    gpu: TierUse | None = Field(description="Over the GPUs that loads have asked for so far.")
+
+
+class Health(BaseModel):
+    status: str
+    version: str
+    protocol: int
+    socket: str
+    instance: str = Field(description="Tells this run of this daemon from every other.")
 
 
 class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
 
-def make_app(residency: Residency, socket_path: str, token: Token | None) -> FastAPI:
-    failure = {
-        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Failure"}}}
-    }
+def make_app(services: Services, socket_path: str) -> ASGIApp:
+    schema = {"$ref": "#/components/schemas/Failure"}
+    refused = {"description": "Refused", "content": {"application/json": {"schema": schema}}}
     app = FastAPI(
         title="streamer",
         version=streamer.__version__,
         redoc_url=None,
-        responses={code: {"description": "Refused", **failure} for code in ("4XX", "5XX")},
+        responses={"4XX": refused, "5XX": refused},
     )
-    app.add_middleware(Gate, token)
+    app.add_middleware(AuthMiddleware, services.token)
     answer_errors(app)
-    _add_model_routes(app, residency)
-    _add_operator_routes(app, residency, socket_path)
-    return app
+    _add_model_routes(app, services)
+    _add_operator_routes(app, services, socket_path)
+    return partial(_reply_once_saved, app, services.registry)
 
 
-def _add_model_routes(app: FastAPI, residency: Residency) -> None:
-    registry = residency.registry
+async def _reply_once_saved(
+    app: ASGIApp, registry: Registry, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Hold each reply back until `--state-dir` records the changes that it may report."""
+
+    async def send_once_saved(message: Message) -> None:
+        await registry.wait_until_saved()
+        await send(message)
+
+    await app(scope, receive, send if scope["path"] == "/healthz" else send_once_saved)
+
+
+def _add_model_routes(app: FastAPI, services: Services) -> None:
+    registry = services.registry
 
     @app.post("/load", response_model=ModelStatus, responses={202: {"model": ModelStatus}})
-    async def load(request: LoadRequest, reuse: Reuse = None) -> JsonReply:
+    async def load(request: LoadRequest, reuse: Annotated[str | None, _REUSE] = None) -> JsonReply:
         """Make a model resident: 200 once it is ready, or 202 early with `"wait": false`."""
-        label = await residency.loader.start(request, reuse=reuse)
+        alias = await services.loader.start(request, reuse=reuse)
         if request.wait:
-            await label.outcome()
-        return JsonReply(status_to_json(label.status()), 200 if request.wait else 202)
+            await alias.wait_until_ready()
+        return JsonReply(status_to_json(alias.status()), 200 if request.wait else 202)
 
     @app.get("/models", response_model=list[ModelStatus])
     async def models() -> JsonReply:
-        return JsonReply([status_to_json(label.status()) for label in registry.labels])
+        return JsonReply([status_to_json(alias.status()) for alias in registry.aliases])
 
     # A name may hold slashes, so a model's own routes come before the model's.
     @app.get("/models/{name:path}/events", response_class=EventStream, status_code=200)
     async def events(name: str) -> EventStream:
         """The model's status as server-sent events, until it is ready or has failed."""
-        labels = registry.follow(registry.latest(name), name, _EVENT_SECONDS)
+        aliases = registry.follow(registry.latest(name), name, _EVENT_SECONDS)
 
         async def lines() -> AsyncIterator[str]:
-            async for label in labels:
-                yield f"data: {json.dumps(status_to_json(label.status()))}\n\n"
+            async for alias in aliases:
+                yield f"data: {json.dumps(status_to_json(alias.status()))}\n\n"
 
         return EventStream(lines(), headers={"Cache-Control": "no-store"})
 
-    add_download_routes(app, registry, residency.holdings)
+    add_download_routes(app, registry)
 
     @app.get("/models/{name:path}", response_model=ModelStatus)
     async def status(name: str) -> JsonReply:
@@ -78,11 +114,11 @@ def _add_model_routes(app: FastAPI, residency: Residency) -> None:
     @app.delete("/models/{name:path}")
     async def unload(name: str, force: bool = False) -> dict[str, str | None]:
         """Cancel or unload: 409 while clients are attached, unless forced."""
-        label = await registry.unload(name, force=force)
-        return {"id": label.model.id, "name": label.name} if label else {"id": None, "name": name}
+        alias = await registry.unload(name, force=force)
+        return {"id": alias.model.id, "name": alias.name} if alias else {"id": None, "name": name}
 
 
-def _add_operator_routes(app: FastAPI, residency: Residency, socket_path: str) -> None:
+def _add_operator_routes(app: FastAPI, services: Services, socket_path: str) -> None:
     @app.get("/healthz")
     async def health() -> Health:
         """Liveness, and where the attach socket is."""
@@ -91,14 +127,14 @@ def _add_operator_routes(app: FastAPI, residency: Residency, socket_path: str) -
             version=streamer.__version__,
             protocol=PROTOCOL,
             socket=socket_path,
-            instance=residency.instance,
+            instance=services.instance,
         )
 
     @app.get("/readyz", responses={503: {"model": Failure}})
     async def readiness() -> JsonReply:
         """200 once the preloads are ready, and 503 before."""
-        if waiting := residency.preloads.waiting:
-            # Anyone may ask, so it names no source.
+        if waiting := services.preloads.waiting:
+            # This route needs no token, so the message names no source.
             message = f"{waiting} preloads are not ready; see `streamer ls` and the log"
             return refusal(503, "not_ready", message)
         return JsonReply({"status": "ready"})
@@ -106,14 +142,14 @@ def _add_operator_routes(app: FastAPI, residency: Residency, socket_path: str) -
     @app.get("/memory", response_model=Memory)
     async def memory() -> JsonReply:
         """Each tier's budget and use, in bytes of weights."""
-        return JsonReply(residency.holdings.by_tier())
+        return JsonReply(services.registry.budget.by_tier())
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """For Prometheus."""
-        return Response(residency.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(render_metrics(services.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", response_class=HTMLResponse)
     async def page() -> Response:
         """The status page."""
-        return status_page()
+        return await status_page()

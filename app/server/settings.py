@@ -6,12 +6,10 @@ import os
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
-from streamer.config import Config
 from streamer.errors import OptionError
 from streamer.protocol.daemon_api import read_token
 from streamer.units import parse_size
@@ -19,14 +17,18 @@ from streamer.urls import expand_home, origin_of, scheme_of
 
 from ..schema import LoadRequest
 
-DEFAULT_PORT = 8470
-
+_DEFAULT_PORT = 8470
 # A name ends at the first `=`, unless what comes before is plainly a path or a URL.
 _NAMED = re.compile(r"(?![./~]|[^=]*://)([^=]+)=(.+)", re.DOTALL)
 
 
 def _size(value: object) -> object:
     return parse_size(value) if isinstance(value, str) else value
+
+
+def _port(value: object) -> object:
+    # Kubernetes sets STREAMER_PORT=tcp://... in every pod that sees a Service named streamer.
+    return _DEFAULT_PORT if str(value).startswith("tcp://") else value
 
 
 def _items(value: Any) -> Any:
@@ -56,43 +58,36 @@ def _peer(url: str) -> str:
 PeerUrl = Annotated[str, AfterValidator(_peer)]
 Size = Annotated[int | None, BeforeValidator(_size)]
 Preload = Annotated[LoadRequest, BeforeValidator(_preload)]
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="STREAMER_", env_ignore_empty=True, frozen=True)
-
+class Settings(BaseModel):
     host: str = "127.0.0.1"
-    port: int = Field(DEFAULT_PORT, ge=0, le=65535)
+    port: Annotated[int, BeforeValidator(_port)] = Field(_DEFAULT_PORT, ge=0, le=65535)
     socket: Path | None = None
-    preload: Annotated[list[Preload], NoDecode, BeforeValidator(_items)] = []
+    preload: Annotated[list[Preload], BeforeValidator(_items)] = []
     host_memory: Size = None
     gpu_memory: Size = None
     cache_dir: Path | None = None
     cache_size: Size = None
     state_dir: Path | None = None
-    allow: Annotated[list[str], NoDecode, BeforeValidator(_items)] = []
-    peer: Annotated[list[PeerUrl], NoDecode, BeforeValidator(_items)] = []
+    allow: Annotated[list[str], BeforeValidator(_items)] = []
+    peer: Annotated[list[PeerUrl], BeforeValidator(_items)] = []
     token_file: Path | None = None
     max_loads: int = Field(64, ge=1)
-
-    @field_validator("port", mode="before")
-    @classmethod
-    def _not_a_service_link(cls, port: object) -> object:
-        # Kubernetes sets STREAMER_PORT=tcp://... in every pod that sees a Service named streamer.
-        return DEFAULT_PORT if str(port).startswith("tcp://") else port
+    log_level: LogLevel = "info"
 
     @cached_property
     def token(self) -> str | None:
         return read_token(self.token_file)
 
-    @property
-    def config(self) -> Config:
-        return Config(cache_dir=self.cache_dir, cache_bytes=self.cache_size)
-
 
 def read_settings(**flags: Any) -> Settings:
+    variables = {name: os.getenv(f"STREAMER_{name.upper()}") for name in Settings.model_fields}
+    values = {name: value for name, value in variables.items() if value}
+    values |= {name: value for name, value in flags.items() if value is not None}
     try:
-        settings = Settings(**{name: value for name, value in flags.items() if value is not None})
+        settings = Settings.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])

@@ -1,8 +1,9 @@
-"""Counting the memory that weights take, from a load's admission until its last user lets go."""
+"""Counting the memory that weights take, from a load's admission until its last user is done."""
 
 import asyncio
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,27 +12,28 @@ from streamer.resident.segments import Segment
 from streamer.runtime.capacity import cgroups, resident_memory
 from streamer.units import GiB
 
-_CARD_HEADROOM = GiB  # The daemon's CUDA context, and the inputs of casts.
+_GPU_HEADROOM = GiB  # The daemon's CUDA context, and the inputs of casts.
 _SWEEP_SECONDS = 1.0
+_closer = ThreadPoolExecutor(1, "closer")  # Freeing gigabytes takes too long for the loop.
 
 
 @dataclass(eq=False, kw_only=True)
-class Holding:
+class Allocation:
     """One copy of one model's weights, in one tier."""
 
     device: Device
     nbytes: int
     """What counts against the budget."""
     size: int
-    """The same with padding: what the segment takes."""
+    """The size of the segment, which includes padding."""
     scratch: bool = False
-    """Not weights, but memory that a load is about to take for its own work."""
+    """True for a load's working memory, such as parsed headers, which no budget counts."""
     segment: Segment | None = None
     table: bytes = b""
     """Where its tensors lie. Empty until it is filled and sealed."""
     users: int = 0
     released: bool = False
-    """No model has it any more, so it goes with its last user."""
+    """True once no model owns it. It is freed when its last user is done."""
 
     @property
     def tier(self) -> str:
@@ -42,106 +44,96 @@ class Holding:
         return self.users > 0 or (self.segment is not None and self.segment.is_lent())
 
 
-class Holdings:
-    """The budgets, one for the host and one for each card, and all that counts against them."""
+@dataclass
+class MemoryBudget:
+    """The budgets, one for the host and one for each GPU, and all that counts against them."""
 
-    def __init__(
-        self,
-        host_budget: int,
-        gpu_budget: int | None,
-        host_free: Callable[[], int],
-        folder_free: Callable[[], int] | None,
-    ) -> None:
-        self._budgets = {HOST.name: host_budget}
-        self._gpu_budget = gpu_budget
-        self._host_free = host_free
-        self._folder_free = folder_free
-        self._held: set[Holding] = set()
-        self._closing: dict[Holding, asyncio.Task[None]] = {}
+    host_limit: int
+    gpu_limit: int | None
+    headroom: int
+    """Host memory to leave free for staging buffers and the daemon's other work."""
+    folder_free: Callable[[], int] | None
+    """The free space of `--state-dir`, if there is one."""
 
-    def budget(self, device: Device) -> int:
-        # A card is first asked when it is first wanted, since asking makes a context on it.
-        if device.name not in self._budgets:
-            whole = max(0, device.available() + device.used() - _CARD_HEADROOM)
-            self._budgets[device.name] = whole if self._gpu_budget is None else self._gpu_budget
-        return self._budgets[device.name]
+    def __post_init__(self) -> None:
+        self._limits = {HOST.name: self.host_limit}
+        self._held: set[Allocation] = set()
+        self._closing: dict[Allocation, asyncio.Future[None]] = {}
 
-    def on(self, device_name: str) -> list[Holding]:
-        return [it for it in (*self._held, *self._closing) if it.device.name == device_name]
+    def limit(self, device: Device) -> int:
+        # Measure a GPU only once a load wants it, since that creates a CUDA context on it.
+        if device.name not in self._limits:
+            whole = max(0, device.available() + device.used() - _GPU_HEADROOM)
+            self._limits[device.name] = whole if self.gpu_limit is None else self.gpu_limit
+        return self._limits[device.name]
 
     def used(self, device_name: str) -> int:
-        return sum(holding.nbytes for holding in self.on(device_name))
+        return sum(allocation.nbytes for allocation in self._on(device_name))
 
-    def obtainable(self, wanted: Holding) -> int:
+    def obtainable(self, wanted: Allocation) -> int:
         """What the machine can really still give. A budget knows nothing of other processes."""
         device = wanted.device
-        pending = [it for it in self.on(device.name) if not it.table and not it.released]
-        if not device.is_host:
-            return device.available() - _promised(pending)
-        free = self._host_free() - _promised(pending)
-        if self._folder_free is None or wanted.scratch:
+        filling = [it for it in self._on(device.name) if not it.table and not it.released]
+        free = device.available() - _promised(filling) - (self.headroom if device.is_host else 0)
+        if self.folder_free is None or wanted.scratch or not device.is_host:
             return free
-        return min(free, self._folder_free() - _promised([it for it in pending if not it.scratch]))
+        return min(free, self.folder_free() - _promised([it for it in filling if not it.scratch]))
 
     def by_tier(self) -> dict[str, dict[str, int] | None]:
         def total(names: list[str]) -> dict[str, int]:
-            return {
-                "budget": sum(self._budgets[name] for name in names),
-                "used": sum(map(self.used, names)),
-            }
+            budget = sum(self._limits[name] for name in names)
+            return {"budget": budget, "used": sum(map(self.used, names))}
 
-        cards = [name for name in self._budgets if name != HOST.name]
-        return {"host": total([HOST.name]), "gpu": total(cards) if cards else None}
+        gpus = [name for name in self._limits if name != HOST.name]
+        return {"host": total([HOST.name]), "gpu": total(gpus) if gpus else None}
 
-    def add(self, holding: Holding) -> Holding:
-        self._held.add(holding)
-        return holding
+    def add(self, allocation: Allocation) -> None:
+        self._held.add(allocation)
 
     @contextmanager
-    def using(self, holding: Holding) -> Iterator[Segment]:
-        """Keep a filled holding open and counted, whatever becomes of its model."""
-        assert holding.segment is not None and holding in self._held
-        holding.users += 1
+    def using(self, allocation: Allocation) -> Iterator[Segment]:
+        """Keep a filled allocation open and counted, even if its model is unloaded meanwhile."""
+        assert allocation.segment is not None and allocation in self._held
+        allocation.users += 1
         try:
-            yield holding.segment
+            yield allocation.segment
         finally:
-            holding.users -= 1
-            if holding.released:
-                self._sweep()
+            allocation.users -= 1
+            self._free_if_unused(allocation)
 
-    def release(self, holding: Holding) -> None:
-        holding.released = True
-        self._sweep()
+    def release(self, allocation: Allocation) -> None:
+        allocation.released = True
+        self._free_if_unused(allocation)
 
-    async def settle(self) -> None:
-        """Wait until all that can be freed has been."""
-        self._sweep()
+    async def wait_until_freed(self) -> None:
+        """Free every released allocation that is no longer in use, and wait for that."""
+        for allocation in list(self._held):
+            self._free_if_unused(allocation)
         if self._closing:
             await asyncio.wait(list(self._closing.values()))
 
     async def keep_sweeping(self) -> None:
-        """An earlier daemon's clients let go without a word."""
+        """Poll, since the clients of an earlier daemon cannot tell this one when they detach."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            self._sweep()
+            await self.wait_until_freed()
 
-    def _sweep(self) -> None:
-        for holding in [it for it in self._held if it.released and not it.in_use]:
-            self._held.remove(holding)
-            segment, holding.segment = holding.segment, None
+    def _on(self, device_name: str) -> list[Allocation]:
+        return [it for it in (*self._held, *self._closing) if it.device.name == device_name]
+
+    def _free_if_unused(self, allocation: Allocation) -> None:
+        if allocation.released and allocation in self._held and not allocation.in_use:
+            self._held.remove(allocation)
+            segment, allocation.segment = allocation.segment, None
             if segment is not None:
-                self._closing[holding] = asyncio.create_task(self._close(holding, segment))
-
-    async def _close(self, holding: Holding, segment: Segment) -> None:
-        try:
-            # Giving gigabytes back to the kernel takes too long for the loop.
-            await asyncio.to_thread(segment.close)
-        finally:
-            del self._closing[holding]
+                closing = asyncio.get_running_loop().run_in_executor(_closer, segment.close)
+                closing.add_done_callback(lambda _: self._closing.pop(allocation))
+                self._closing[allocation] = closing
 
 
-def _promised(pending: list[Holding]) -> int:
-    return sum(it.size - (it.segment.allocated() if it.segment else 0) for it in pending)
+def _promised(filling: list[Allocation]) -> int:
+    """The memory that loads in flight have been granted, but have not taken yet."""
+    return sum(it.size - (it.segment.allocated() if it.segment else 0) for it in filling)
 
 
 def default_host_budget(headroom: int) -> int:

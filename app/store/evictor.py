@@ -1,147 +1,129 @@
-"""Admitting weights to a tier, and moving others down or out to make room for them."""
+"""Admitting weights to a tier, and demoting or evicting others to make room for them."""
 
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from itertools import accumulate
 
 from streamer.devices import HOST, Device
 from streamer.errors import BudgetError, StreamerError
-from streamer.resident.filling import copy_to_host
+from streamer.resident.filling import copy_to_host, new_segment
 from streamer.resident.segments import Segment
 from streamer.runtime.job import Job
 from streamer.units import format_size
 
 from ..logs import event
-from .budget import Holding, Holdings
+from .budget import Allocation
 from .model import Model
 from .registry import Registry
+from .state import StateDir
 
 
-class Room:
-    def __init__(
-        self, registry: Registry, holdings: Holdings, new_segment: Callable[[Device, int], Segment]
-    ) -> None:
-        self._registry = registry
-        self._holdings = holdings
-        self._new_segment = new_segment
-        # One for each device, or one load would take the room that another has made.
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._moves: dict[str, tuple[Holding, int]] = {}
+class Evictor:
+    def __init__(self, registry: Registry, state: StateDir | None) -> None:
+        self.registry, self.budget, self._state = registry, registry.budget, state
+        # Admit one load at a time on each device, or it could take the room that another has made.
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._demotions: dict[str, tuple[Allocation, int]] = {}
         """By GPU: what waits for a model to move to the host, and the bytes that this will free."""
 
-    async def admit(self, job: Job, wanted: Holding, subject: str, name: str) -> None:
-        """Count `wanted`, or raise `BudgetError`. What is now called `name` is the last to go."""
-        if self._fits_beside_move(wanted):
-            self._holdings.add(wanted)
-            return
-        async with self._turns[wanted.device.name]:
-            await self._admit(job, wanted, subject, name)
+    async def admit(self, job: Job, wanted: Allocation, subject: str, name: str) -> None:
+        """Count `wanted`, or raise `BudgetError`. The model now called `name` is evicted last."""
+        if self._fits_beside_demotion(wanted):
+            return self.budget.add(wanted)
+        async with self._locks[wanted.device.name]:
+            while self._shortfall(wanted) > 0:
+                await self.registry.wait_until_freed()
+                if (shortfall := self._shortfall(wanted)) <= 0:
+                    break
+                movable = self._movable(wanted.device, name)
+                if sum(model.info.bytes for model in movable) < shortfall:
+                    raise self._refusal(wanted, subject, movable)
+                if wanted.device.is_host:
+                    self._evict(movable, shortfall)
+                else:
+                    await self._demote(job, movable[0], wanted, name)
+            self.budget.add(wanted)
 
-    def allocate(self, holding: Holding) -> Segment:
-        """Blocks. A second attempt gets the same segment. Releasing the holding closes it."""
-        holding.segment = holding.segment or self._new_segment(holding.device, holding.size)
-        return holding.segment
+    def allocate(self, wanted: Allocation) -> Segment:
+        """Create its segment, once. It blocks. Releasing the allocation closes the segment."""
+        if wanted.segment is None and self._state and wanted.device.is_host:
+            wanted.segment = self._state.new_segment(wanted.size)
+        wanted.segment = wanted.segment or new_segment(wanted.device, wanted.size)
+        return wanted.segment
 
     def trim_host(self) -> None:
-        """An earlier daemon may have left more than this one's budget."""
-        excess = self._holdings.used(HOST.name) - self._holdings.budget(HOST)
-        for model in _first_to_cover(self._registry.movable(), excess):
-            self._registry.evict(model)
+        """Evict down to the host budget, since an earlier daemon may have had a larger one."""
+        self._evict(self.registry.movable(), self.budget.used(HOST.name) - self.budget.limit(HOST))
 
-    async def _admit(self, job: Job, wanted: Holding, subject: str, name: str) -> None:
-        while self._shortfall(wanted) > 0:
-            await self._registry.settle()
-            if (shortfall := self._shortfall(wanted)) <= 0:
-                break
-            movable = self._movable(wanted.device, name)
-            if sum(model.facts.bytes for model in movable) < shortfall:
-                raise self._refusal(wanted, subject, movable)
-            if wanted.device.is_host:
-                for model in _first_to_cover(movable, shortfall):
-                    self._registry.evict(model)
-            else:
-                self._moves[wanted.device.name] = wanted, movable[0].facts.bytes
-                try:
-                    await self._demote(job, movable[0], name)
-                finally:
-                    del self._moves[wanted.device.name]
-        self._holdings.add(wanted)
+    def _evict(self, models: Sequence[Model], nbytes: int) -> None:
+        """Evict from the start of `models`, until `nbytes` are freed."""
+        freed = accumulate((model.info.bytes for model in models), initial=0)
+        self.registry.evict(
+            {m for m, before in zip(models, freed, strict=False) if before < nbytes}
+        )
 
-    def _fits_beside_move(self, wanted: Holding) -> bool:
-        """A move takes seconds. A load need not wait for it, if it leaves the earlier one room."""
-        if wanted.device.name not in self._moves:
+    def _fits_beside_demotion(self, wanted: Allocation) -> bool:
+        """A demotion takes seconds. A load need not wait, if it leaves the waiting load room."""
+        if wanted.device.name not in self._demotions:
             return False
-        earlier, freed = self._moves[wanted.device.name]
-        return self._shortfall(wanted) <= 0 and self._shortfall(earlier) + wanted.size <= freed
+        waiting, freed = self._demotions[wanted.device.name]
+        return self._shortfall(wanted) <= 0 and self._shortfall(waiting) + wanted.size <= freed
 
-    def _shortfall(self, wanted: Holding) -> int:
-        device, holdings = wanted.device, self._holdings
-        over_budget = holdings.used(device.name) + wanted.nbytes - holdings.budget(device)
-        lacking = wanted.size - holdings.obtainable(wanted)
+    def _shortfall(self, wanted: Allocation) -> int:
+        device, budget = wanted.device, self.budget
+        over_budget = budget.used(device.name) + wanted.nbytes - budget.limit(device)
+        lacking = wanted.size - budget.obtainable(wanted)
         return lacking if wanted.scratch else max(over_budget, lacking)
 
     def _movable(self, device: Device, name: str) -> list[Model]:
-        named = {label.model for label in self._registry.labels if label.name == name}
-        here = [
-            model
-            for model in self._registry.movable()
-            if model.holding is not None and model.holding.device.name == device.name
-        ]
-        return sorted(here, key=named.__contains__)
+        named = {alias.model for alias in self.registry.aliases if alias.name == name}
+        models = sorted(self.registry.movable(), key=named.__contains__)
+        return [m for m in models if m.allocation and m.allocation.device.name == device.name]
 
-    async def _demote(self, job: Job, model: Model, name: str) -> None:
-        """Move a model from its card to the host, or out if it cannot go there."""
-        old = model.holding
+    async def _demote(self, job: Job, model: Model, waiting: Allocation, name: str) -> None:
+        """Move a model from its GPU to the host, or evict it if it cannot go there."""
+        old = model.allocation
         assert old is not None
-        new = Holding(device=HOST, nbytes=old.nbytes, size=old.size)
+        new = Allocation(device=HOST, nbytes=old.nbytes, size=old.size)
+        self._demotions[old.device.name] = waiting, old.nbytes
         try:
-            with self._holdings.using(old) as segment, suppress(BudgetError):
+            with self.budget.using(old) as segment, suppress(BudgetError):
                 await self.admit(job, new, model.id, name)
                 try:
-                    await job.run(
-                        copy_to_host, job, segment, old.table, partial(self.allocate, new)
-                    )
+                    await job.run(copy_to_host, job, segment, old.table, lambda: self.allocate(new))
                     new.table = old.table
                 except (StreamerError, RuntimeError, OSError) as error:
                     event("demotion_failed", logging.WARNING, id=model.id, message=str(error))
             # It may have been attached, pinned or unloaded meanwhile.
-            if model in self._registry.movable():
+            if model in self.registry.movable():
                 if new.table:
-                    self._registry.move(model, new)
+                    self.registry.move(model, new)
                 else:
-                    self._registry.evict(model)
+                    self.registry.evict({model})
         finally:
-            if model.holding is not new:
-                self._holdings.release(new)
+            del self._demotions[old.device.name]
+            if model.allocation is not new:
+                self.budget.release(new)
 
-    def _refusal(self, wanted: Holding, subject: str, movable: Sequence[Model]) -> BudgetError:
-        device, holdings = wanted.device, self._holdings
-        budget, idle = holdings.budget(device), sum(model.facts.bytes for model in movable)
-        kept = holdings.used(device.name) - idle
+    def _refusal(self, wanted: Allocation, subject: str, movable: Sequence[Model]) -> BudgetError:
+        device, budget = wanted.device, self.budget
+        limit, idle = budget.limit(device), sum(model.info.bytes for model in movable)
+        kept = budget.used(device.name) - idle
         needs = f"{subject} needs {_exactly(wanted.nbytes or wanted.size)} on {device.name}"
-        if not wanted.scratch and kept + wanted.nbytes > budget:
+        if not wanted.scratch and kept + wanted.nbytes > limit:
             return BudgetError(
-                f"{needs}, where the budget is {_exactly(budget)} and {_exactly(kept)} of it is "
+                f"{needs}, where the budget is {_exactly(limit)} and {_exactly(kept)} of it is "
                 "pinned, attached or loading; unload a model, load less, or raise "
                 f"--{wanted.tier}-memory"
             )
         return BudgetError(
-            f"{needs}, which can give only {_exactly(max(0, holdings.obtainable(wanted) + idle))} "
+            f"{needs}, which can give only {_exactly(max(0, budget.obtainable(wanted) + idle))} "
             "even without its idle models; load less, free memory, or enlarge the container "
             "(or --state-dir)"
         )
-
-
-def _first_to_cover(models: Sequence[Model], nbytes: int) -> list[Model]:
-    chosen = []
-    for model in models:
-        if nbytes > 0:
-            chosen.append(model)
-            nbytes -= model.facts.bytes
-    return chosen
 
 
 def _exactly(nbytes: int) -> str:

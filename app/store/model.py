@@ -1,4 +1,4 @@
-"""One set of weights in the daemon, and the names that requests have put on it."""
+"""One set of weights in the daemon, and the names that requests have given it."""
 
 import asyncio
 import time
@@ -11,11 +11,11 @@ from streamer.runtime.meter import Meter
 from streamer.stats import Stats
 
 from ..schema import LoadRequest
-from .budget import Holding
+from .budget import Allocation
 
 
 @dataclass(frozen=True, kw_only=True)
-class Facts:
+class ModelInfo:
     """What never changes about a model."""
 
     id: str
@@ -34,18 +34,19 @@ class Facts:
 class Loading:
     meter: Meter
     task: asyncio.Task[None]
-    spares: dict[object, LoadRequest] = field(default_factory=dict)
-    """Requests that joined it, one for each way to the source, the latest last."""
+    allocation: Allocation
+    fallbacks: dict[object, LoadRequest] = field(default_factory=dict)
+    """Requests that joined this load, the latest last. They are tried if its source fails."""
 
 
 @dataclass(eq=False, kw_only=True)
 class Model:
     """Goes from loading to ready or failed, once. Only the registry changes it."""
 
-    facts: Facts
+    info: ModelInfo
     tier: str
     loading: Loading | None = None
-    holding: Holding | None = None
+    allocation: Allocation | None = None
     """Set once it is ready."""
     error: StreamerError | None = None
     stats: Stats | None = None
@@ -54,22 +55,22 @@ class Model:
 
     @property
     def id(self) -> str:
-        return self.facts.id
+        return self.info.id
 
     @property
     def state(self) -> Literal["loading", "ready", "failed"]:
-        return "failed" if self.error else "ready" if self.holding else "loading"
+        return "failed" if self.error else "ready" if self.allocation else "loading"
 
     @property
     def clients(self) -> int:
-        """Those of an earlier daemon cannot be told apart, and count as one."""
-        segment = self.holding.segment if self.holding else None
+        """The attached clients. Those of an earlier daemon cannot be counted, so show as one."""
+        segment = self.allocation.segment if self.allocation else None
         return self.leases or int(segment is not None and segment.is_lent())
 
 
 @dataclass(eq=False, kw_only=True)
-class Enquiry:
-    """A request for a name, while its headers are being read and it has no model yet."""
+class PendingRequest:
+    """A load request whose headers are still being read, so that it has no model yet."""
 
     name: str | None
     order: int
@@ -80,19 +81,21 @@ class Enquiry:
 
 
 @dataclass(eq=False, kw_only=True)
-class Label:
+class Alias:
+    """A name of a model. A model can have several, and is unloaded with the last of them."""
+
     name: str
     model: Model
     order: int
     """Of two requests for one name, the later wins, whichever load ends first."""
     pinned: bool = False
     polled: bool = False
-    """Someone will ask after it, so a failure stays listed."""
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    """True for `wait=false`. A failed load stays listed, so that the client can poll for it."""
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when its model is ready or has failed, or when it is unloaded first."""
     cancelled: bool = False
     warnings: list[str] = field(default_factory=list)
-    """Those of the latest request for this name. It may grow until the load ends."""
+    """The warnings of the latest request for this name. The list grows until the load ends."""
 
     @property
     def error(self) -> StreamerError | None:
@@ -100,31 +103,31 @@ class Label:
             return ConflictError(f"the load of {quote(self.name)} was cancelled or overtaken")
         return self.model.error and error_for(self.model.error.code, str(self.model.error))
 
-    def answers_to(self, request: LoadRequest) -> bool:
+    def matches(self, request: LoadRequest) -> bool:
         """Whether that request would put this name on some version of this model's source."""
-        same_source = self.model.facts.origin == request.origin
-        return same_source and self.name == (request.name or self.model.id)
+        same_name = self.name == (request.name or self.model.id)
+        return same_name and self.model.info.origin == request.origin
 
-    async def outcome(self) -> None:
+    async def wait_until_ready(self) -> None:
         """Wait until the model is ready, or raise why it will not be."""
-        await self.settled.wait()
+        await self.ended.wait()
         if error := self.error:
             raise error
 
     def status(self) -> ModelStatus:
-        model, facts, error = self.model, self.model.facts, self.error
+        model, info, error = self.model, self.model.info, self.error
         return ModelStatus(
-            id=facts.id,
+            id=info.id,
             name=self.name,
-            source=facts.source,
+            source=info.source,
             state="failed" if error else model.state,
-            device=facts.device,
+            device=info.device,
             tier=model.tier,
-            bytes=facts.bytes,
-            tensors=facts.tensors,
+            bytes=info.bytes,
+            tensors=info.tensors,
             clients=model.clients,
             pinned=self.pinned,
-            verified=facts.verified,
+            verified=info.verified,
             warnings=tuple(self.warnings),
             stats=model.loading.meter.snapshot() if model.loading else model.stats,
             error=Failure(code=error.code, message=str(error)) if error else None,

@@ -10,11 +10,14 @@ import logging
 import os
 import secrets
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import aiofiles
+import aiofiles.os
 
 from streamer.devices import HOST
 from streamer.errors import DaemonError
@@ -23,12 +26,12 @@ from streamer.units import MiB
 
 from ..logs import event
 from ..schema import LoadRequest
-from .budget import Holding
-from .model import Facts, Label, Model
+from .budget import Allocation
+from .model import Alias, Model, ModelInfo
 
 VERSION = 1
 _FILES = "streamer-*.weights"
-_SPARE = MiB  # For tables and the list.
+_RESERVED_BYTES = MiB  # For the tensor tables and the manifest.
 
 
 class Adopted(NamedTuple):
@@ -39,17 +42,12 @@ class Adopted(NamedTuple):
     """The names that a `--preload` flag stood for."""
 
 
-class Space(NamedTuple):
-    total: int
-    free: int
-
-
 class StateDir:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._list = folder / "models.json"
-        self._recorded: list[dict[str, Any]] | None = None
-        # Nothing is synced to disk, so only the running kernel vouches for these files' bytes.
+        self._manifest = folder / "models.json"
+        self._written: list[dict[str, Any]] | None = None
+        # Nothing is synced to disk, so the files can be trusted only until the machine restarts.
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -59,91 +57,90 @@ class StateDir:
             cause = "another daemon uses it" if isinstance(error, BlockingIOError) else error
             raise DaemonError(f"cannot use {folder}: {cause}; choose another --state-dir") from None
 
-    def space(self) -> Space:
+    def capacity(self) -> int:
         space = os.statvfs(self._folder)
-        if not space.f_blocks:  # A tmpfs without a limit.
-            return Space(sys.maxsize, sys.maxsize)
-        return Space(space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize - _SPARE)
+        return space.f_blocks * space.f_frsize or sys.maxsize  # An unlimited tmpfs has no blocks.
+
+    def free(self) -> int:
+        space = os.statvfs(self._folder)
+        return space.f_bavail * space.f_frsize - _RESERVED_BYTES if space.f_blocks else sys.maxsize
 
     def new_segment(self, nbytes: int) -> FileSegment:
         return FileSegment.create(self._folder / _FILES.replace("*", secrets.token_hex(8)), nbytes)
 
-    def adopt(self) -> tuple[list[Adopted], list[Holding]]:
-        """The whole models, least recently used first, and the files that are to go."""
-        files = {}
+    async def read(self) -> tuple[list[Adopted], list[Allocation]]:
+        """The whole models, least recently used first, and the files that are to be deleted."""
+        files, adopted = {}, []
         for path in self._folder.glob(_FILES):
             try:
                 files[path.name] = FileSegment.reopen(path)
             except OSError as error:
-                event("state_discarded", logging.WARNING, message=str(error))
-        adopted = list(self._listed(files))
-        strays = [
-            Holding(device=HOST, nbytes=file.allocated(), size=file.size, segment=file)
-            for file in files.values()
-        ]
-        return adopted, strays
-
-    def record(self, preloads: Sequence[LoadRequest], labels: list[Label]) -> None:
-        models = sorted({label.model for label in labels}, key=lambda model: model.last_used)
-        records = [
-            {
-                "file": segment.path.name,
-                "stamp": segment.stamp,
-                "size": segment.size,
-                "facts": asdict(model.facts),
-                "names": {label.name: label.pinned for label in labels if label.model is model},
-                "preloaded": [
-                    label.name
-                    for label in labels
-                    if label.model is model and any(map(label.answers_to, preloads))
-                ],
-            }
-            for model in models
-            if model.holding and isinstance(segment := model.holding.segment, FileSegment)
-        ]
-        if records == self._recorded:
-            return
-        draft = self._list.with_suffix(".draft")
+                discarded(error)
         try:
-            draft.touch(0o600)
-            draft.write_text(
-                json.dumps({"version": VERSION, "boot": self._boot, "models": records})
-            )
-            draft.replace(self._list)
-            self._recorded = records
-        except OSError as error:
-            # With a stale list, the next daemon would put a name back on its old weights.
-            with suppress(OSError):
-                self._list.unlink()
-            self._recorded = None
-            event("state_not_saved", logging.WARNING, message=str(error))
-
-    def _listed(self, files: dict[str, FileSegment]) -> Iterator[Adopted]:
-        """Takes what it adopts out of `files`."""
-        try:
-            listing = json.loads(self._list.read_bytes())
-            if listing["version"] != VERSION:
-                raise ValueError(f"it has version {listing['version']}, not {VERSION}")
-            if listing["boot"] != self._boot:
-                raise ValueError("the machine has restarted since it was written")
-            for record in listing["models"]:
-                file = files.get(record["file"])
-                if file is None or file.stamp != record["stamp"]:
-                    message = f"{record['file']} has changed or is gone"
-                    event("state_discarded", logging.WARNING, message=message)
-                    continue
-                names, preloaded = dict(record["names"]), list(record["preloaded"])
-                adopted = Adopted(_model(record, file), names, preloaded)
-                del files[record["file"]]
-                yield adopted
+            for record in await self._read_manifest():
+                if (file := files.get(record["file"])) and file.stamp == record["stamp"]:
+                    adopted.append(_adopt(record, file))
+                    del files[record["file"]]
+                else:
+                    discarded(f"{record['file']} has changed or is gone")
         except FileNotFoundError:
             pass
         except (OSError, ValueError, KeyError, TypeError) as error:
-            event("state_discarded", logging.WARNING, message=f"{self._list}: {error}")
+            discarded(f"{self._manifest}: {error}")
+        return adopted, [_allocation(file, file.allocated()) for file in files.values()]
+
+    async def write(self, preloads: Sequence[LoadRequest], aliases: list[Alias]) -> None:
+        """Replace the manifest, if it has changed. Calls must not overlap."""
+        records = _records(preloads, aliases)
+        if records == self._written:
+            return
+        manifest = {"version": VERSION, "boot": self._boot, "models": records}
+        draft = self._manifest.with_suffix(".draft")
+        try:
+            async with aiofiles.open(draft, "w", opener=partial(os.open, mode=0o600)) as file:
+                await file.write(json.dumps(manifest))
+            await aiofiles.os.replace(draft, self._manifest)
+            self._written = records
+        except OSError as error:
+            # Remove the stale manifest, or the next daemon would give a name its old weights.
+            with suppress(OSError):
+                await aiofiles.os.remove(self._manifest)
+            self._written = None
+            event("state_not_saved", logging.WARNING, message=str(error))
+
+    async def _read_manifest(self) -> Any:
+        async with aiofiles.open(self._manifest, "rb") as file:
+            manifest = json.loads(await file.read())
+        if manifest["version"] != VERSION:
+            raise ValueError(f"it has version {manifest['version']}, not {VERSION}")
+        if manifest["boot"] != self._boot:
+            raise ValueError("the machine has restarted since it was written")
+        return manifest["models"]
 
 
-def _model(record: dict[str, Any], file: FileSegment) -> Model:
-    facts = Facts(**record["facts"])
-    table = file.split_table(record["size"])
-    holding = Holding(device=HOST, nbytes=facts.bytes, size=file.size, segment=file, table=table)
-    return Model(facts=facts, tier="host", holding=holding)
+def discarded(reason: object) -> None:
+    event("state_discarded", logging.WARNING, message=str(reason))
+
+
+def _records(preloads: Sequence[LoadRequest], aliases: list[Alias]) -> list[dict[str, Any]]:
+    records: dict[Model, dict[str, Any]] = {}
+    for alias in sorted(aliases, key=lambda alias: alias.model.last_used):
+        model = alias.model
+        if model.allocation and isinstance(file := model.allocation.segment, FileSegment):
+            new = {"file": file.path.name, "stamp": file.stamp, "size": file.size}
+            new |= {"facts": vars(model.info), "names": {}, "preloaded": []}
+            record = records.setdefault(model, new)
+            record["names"][alias.name] = alias.pinned
+            if any(map(alias.matches, preloads)):
+                record["preloaded"].append(alias.name)
+    return list(records.values())
+
+
+def _adopt(record: dict[str, Any], file: FileSegment) -> Adopted:
+    info, table = ModelInfo(**record["facts"]), file.split_table(record["size"])
+    model = Model(info=info, tier="host", allocation=_allocation(file, info.bytes, table))
+    return Adopted(model, dict(record["names"]), list(record["preloaded"]))
+
+
+def _allocation(file: FileSegment, nbytes: int, table: bytes = b"") -> Allocation:
+    return Allocation(device=HOST, nbytes=nbytes, size=file.size, segment=file, table=table)

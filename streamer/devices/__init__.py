@@ -4,8 +4,10 @@
 """
 
 import ctypes
+import os
 import re
 import sys
+from glob import glob
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -44,11 +46,19 @@ def open_device(device: DeviceArgument) -> Device:
 
 def gpu_count() -> int:
     """The GPUs that this process can use. Without a driver, it does not import torch to ask."""
-    if "torch" not in sys.modules and not (_has_driver() and find_spec("torch")):
+    if not sys.modules.get("torch") and not (find_spec("torch") and _has_driver()):
         return 0
     from . import cuda
 
     return cuda.gpu_count()
+
+
+def estimate_gpu_count() -> int:
+    """At least `gpu_count()`, as a rule, found without importing torch or starting CUDA."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not (find_spec("torch") and _has_driver()):
+        return 0
+    return max(1, len(glob("/dev/nvidia[0-9]*")))
 
 
 def gpu_with_uuid(uuid: str | None) -> int | None:

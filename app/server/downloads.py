@@ -3,57 +3,52 @@
 import asyncio
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
 
 from fastapi import FastAPI, Response
 from starlette.datastructures import Headers
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from streamer.errors import ConflictError, quote
 from streamer.resident.segments import Segment
 
-from ..server.replies import refusal
-from ..store.budget import Holdings
-from ..store.model import Model
+from ..peers import CHECKSUM, ROUTE, etag_of
+from ..peers.files import File, Run, as_safetensors
+from ..peers.sending import EXTENSION, Body, off_loop
 from ..store.registry import Registry
-from .body import Body
-from .files import File, Run, as_safetensors
-from .protocol import CHECKSUM, ROUTE, etag_of
-from .sending import EXTENSION, off_loop
+from .replies import refusal
 
 _RANGE = re.compile(r"bytes=(\d{0,19})-(\d{0,19})", re.ASCII)
 
-_Describe = Callable[[bytes, int], File]
-"""Given a segment's table and size."""
 
+@dataclass
+class _FileServer:
+    """Serves resident models as one kind of file, which is laid out on the first request."""
 
-class _Shelf:
-    """The resident models as one kind of file, each described when it is first asked for."""
+    registry: Registry
+    lay_out: Callable[[bytes, int], File]
+    """Takes a segment's table and size."""
 
-    def __init__(self, registry: Registry, holdings: Holdings, describe: _Describe) -> None:
-        self._registry = registry
-        self._holdings = holdings
-        self._describe = describe
+    def __post_init__(self) -> None:
         self._files: WeakKeyDictionary[object, tuple[File, str]] = WeakKeyDictionary()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def serve(self, name: str, scope: Scope, receive: Receive, send: Send) -> None:
-        model = self._registry.find(name).model
-        if model.holding is None:
-            if model.state == "failed":
-                raise ConflictError(f"{quote(name)} failed to load; see its status for the cause")
+        model = self.registry.find(name).model
+        if model.state == "failed":
+            raise ConflictError(f"{quote(name)} failed to load; see its status for the cause")
+        if (allocation := model.allocation) is None:
             raise ConflictError(f"{quote(name)} is {model.state}; ask again once it is ready")
-        # The reply keeps the memory, but is no client: the model can be unloaded meanwhile.
-        with self._holdings.using(holding := model.holding) as segment:
-            async with self._turn:
-                if holding not in self._files:
-                    describe = partial(self._file, model, holding.table, segment.size)
-                    self._files[holding] = await off_loop(describe)
-            await _answer(segment, *self._files[holding], scope, receive, send)
-
-    def _file(self, model: Model, table: bytes, size: int) -> tuple[File, str]:
-        return self._describe(table, size), etag_of(model.id, table)
+        # The reply keeps the memory, but takes no lease, so the model can be unloaded meanwhile.
+        with self.registry.budget.using(allocation) as segment:
+            async with self._lock:
+                if allocation not in self._files:
+                    file = await off_loop(partial(self.lay_out, allocation.table, segment.size))
+                    etag = await off_loop(partial(etag_of, model.id, allocation.table))
+                    self._files[allocation] = file, etag
+            await _answer(segment, *self._files[allocation], scope, receive, send)
 
 
 class Download(Response):
@@ -61,28 +56,28 @@ class Download(Response):
 
     media_type = "application/octet-stream"
 
-    def __init__(self, shelf: _Shelf, name: str) -> None:
+    def __init__(self, serve: ASGIApp) -> None:
         super().__init__()
-        self._serve = partial(shelf.serve, name)
+        self._serve = serve
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._serve(scope, receive, send)
 
 
-def add_download_routes(app: FastAPI, registry: Registry, holdings: Holdings) -> None:
-    files = _Shelf(registry, holdings, lambda table, _: as_safetensors(table))
-    segments = _Shelf(registry, holdings, lambda _, size: File([Run(0, size)]))
+def add_download_routes(app: FastAPI, registry: Registry) -> None:
+    files = _FileServer(registry, lambda table, _: as_safetensors(table))
+    segments = _FileServer(registry, lambda _, size: File([Run(0, size)]))
     path = "/models/{name:path}/model.safetensors"
 
     @app.head(path, include_in_schema=False)
     @app.get(path, response_class=Download, status_code=200)
     async def model_file(name: str) -> Download:
         """A ready model as a safetensors file, with ranges and an ETag."""
-        return Download(files, name)
+        return Download(partial(files.serve, name))
 
     @app.get(ROUTE, include_in_schema=False)
     async def segment(model_id: str) -> Download:
-        return Download(segments, model_id)
+        return Download(partial(segments.serve, model_id))
 
 
 async def _answer(
@@ -92,23 +87,20 @@ async def _answer(
     if not {etag, "*"} & {tag.strip() for tag in asked.get("if-match", "*").split(",")}:
         reply = refusal(412, ConflictError.code, "that is now another model; start again")
         return await reply(scope, receive, send)
-    part = (
-        _range(asked.get("range", ""), file.size) if asked.get("if-range", etag) == etag else None
-    )
+    unchanged = asked.get("if-range", etag) == etag
+    part = _range(asked.get("range", ""), file.size) if unchanged else None
     if part is not None and not part:
         reply = refusal(416, "bad_range", f"the file has {file.size} bytes; ask within them")
         reply.headers["Content-Range"] = f"bytes */{file.size}"
         return await reply(scope, receive, send)
     body = Body(segment, file, part or range(file.size))
-    headers = {"Content-Length": str(body.nbytes), "ETag": etag, "Accept-Ranges": "bytes"}
+    headers = {"Content-Length": str(len(body.wanted)), "ETag": etag, "Accept-Ranges": "bytes"}
     if part:
         headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{file.size}"
     if CHECKSUM in asked:
         headers[CHECKSUM] = await off_loop(body.checksum)
-    head = Response(None, 206 if part else 200, headers, Download.media_type)
-    await send(
-        {"type": "http.response.start", "status": head.status_code, "headers": head.raw_headers}
-    )
+    status, head = 206 if part else 200, Response(headers=headers, media_type=Download.media_type)
+    await send({"type": "http.response.start", "status": status, "headers": head.raw_headers})
     if scope["method"] == "HEAD" or await scope["extensions"][EXTENSION].send_body(body):
         return await send({"type": "http.response.body"})
     while (await receive())["type"] != "http.disconnect":

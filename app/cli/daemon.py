@@ -1,0 +1,125 @@
+"""The commands that run the daemon, or talk to it."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import streamer
+from streamer.protocol.daemon_api import DEFAULT_URL, read_token
+from streamer.protocol.status import ModelStatus, status_to_json
+from streamer.units import format_size
+
+from ..logs import as_text
+from .flags import Device, Json, Sources, TokenFile, Url, Verify, flag, load_options
+from .output import print_json, print_stats, print_table
+
+
+def serve(
+    host: Annotated[str | None, Option(help="Address to bind.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, Option(help="0 picks a free one.", show_default="8470")] = None,
+    socket: Annotated[Path | None, Option(help="Where clients attach.")] = None,
+    preload: Annotated[
+        list[str] | None, Option(metavar="[NAME=]SOURCE", help="Load and pin it before /readyz.")
+    ] = None,
+    host_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="The most weights in host memory.")
+    ] = None,
+    gpu_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="The most weights on each GPU.")
+    ] = None,
+    cache_dir: Annotated[Path | None, Option(help="Keep remote bytes here.")] = None,
+    cache_size: Annotated[str | None, Option(metavar="SIZE", help="The cache's bound.")] = None,
+    state_dir: Annotated[
+        Path | None, Option(help="A folder on a tmpfs, where host models outlive the daemon.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None, Option(metavar="PREFIX", help="Read only under these paths and URLs.")
+    ] = None,
+    peer: Annotated[
+        list[str] | None, Option(metavar="URL", help="Take models from the daemons at this URL.")
+    ] = None,
+    token_file: Annotated[Path | None, Option(help="Require the token in this file.")] = None,
+    max_loads: Annotated[
+        int | None, Option(help="Loads running or queued at once.", show_default="64")
+    ] = None,
+    log_level: Annotated[
+        str | None, Option(metavar="LEVEL", help="From debug to error.", show_default="info")
+    ] = None,
+) -> None:
+    """Run the daemon. Each flag also reads a variable, such as STREAMER_PORT."""
+    flags = dict(locals())
+    from ..server.settings import read_settings
+
+    settings = read_settings(**flags)
+    # Handle SIGTERM before the slow imports, since a container's process 1 would ignore it.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    from ..server import daemon
+
+    daemon.serve(settings)
+
+
+@load_options()
+def load(
+    sources: Sources,
+    name: Annotated[str | None, flag("NAME", "Its id by default.")] = None,
+    device: Device = "auto",
+    verify: Verify = False,
+    pin: Annotated[bool | None, flag("PIN", "Never evict it.")] = None,
+    progress: Annotated[
+        bool | None, flag("PROGRESS", "Show a bar.", show_default="on a terminal")
+    ] = None,
+    wait: Annotated[bool, flag("WAIT", "Wait until it is ready.")] = True,
+    url: Url = DEFAULT_URL,
+    token_file: TokenFile = None,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Have the daemon hold a model."""
+    options |= {"name": name, "device": device, "verify": verify, "pin": pin, "wait": wait}
+    progress = wait and sys.stderr.isatty() if progress is None else progress
+    client = streamer.Client(url, read_token(token_file))
+    status = client.load(sources, progress=progress, **options)
+    if json:
+        return print_json(status_to_json(status))
+    _print_models([status])
+    if status.stats and status.stats.done:
+        print()
+        print_stats(status.stats)
+
+
+def ls(url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False) -> None:
+    """List the daemon's models."""
+    models = streamer.Client(url, read_token(token_file)).models()
+    if json:
+        return print_json([status_to_json(status) for status in models])
+    _print_models(models)
+
+
+def unload(
+    name: Annotated[str, Argument(help="A name or an id.")],
+    force: Annotated[bool, flag("FORCE", "Even with clients attached.", "--force")] = False,
+    url: Url = DEFAULT_URL,
+    token_file: TokenFile = None,
+    json: Json = False,
+) -> None:
+    """Cancel or unload a model."""
+    streamer.Client(url, read_token(token_file)).unload(name, force=force)
+    if json:
+        return print_json({"unloaded": name})
+    print(f"unloaded {as_text(name)}")
+
+
+def _print_models(models: Sequence[ModelStatus]) -> None:
+    rows = []
+    for m in models:
+        state, size = m.state + ", pinned" * m.pinned, format_size(m.bytes)
+        rows.append((m.name, m.id, state, m.device, m.tier, size, m.clients, m.source))
+    print_table([("NAME", "ID", "STATE", "DEVICE", "TIER", "SIZE", "CLIENTS", "SOURCE"), *rows])
+    for model in models:
+        if model.error:
+            print(as_text(f"{model.name}: {model.error.message}"))

@@ -1,0 +1,62 @@
+"""The parts that the daemon's two servers share, built from the settings."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from streamer.config import Config
+from streamer.devices import estimate_gpu_count
+from streamer.units import MiB
+
+from ..loading.allow import AllowGuard
+from ..loading.loader import MAX_TRANSFERS, Loader
+from ..loading.startup import Preloads, adopt
+from ..store.budget import MemoryBudget, default_host_budget
+from ..store.evictor import Evictor
+from ..store.registry import Registry
+from ..store.state import StateDir
+from .settings import Settings
+
+_WORKING_BYTES = 160 * MiB  # For headers, plans, threads, sockets and the buffers of direct reads.
+_TORCH_BYTES = 512 * MiB  # What importing a CUDA build of torch adds to the process.
+
+
+@dataclass(frozen=True)
+class Services:
+    registry: Registry
+    loader: Loader
+    preloads: Preloads
+    token: str | None = field(repr=False)
+    instance: str = field(default_factory=lambda: secrets.token_hex(8))
+
+
+async def build_services(settings: Settings) -> Services:
+    """Also adopts the models that an earlier daemon left."""
+    gpus, guard = estimate_gpu_count(), AllowGuard(settings.allow)
+    staging, headroom = _staging_and_headroom(gpus)
+    state = StateDir(settings.state_dir.absolute()) if settings.state_dir else None
+    limit = settings.host_memory
+    if limit is None:
+        limit = default_host_budget(headroom + (_TORCH_BYTES if gpus else 0))
+    if state:
+        limit = min(limit, state.capacity())
+    budget = MemoryBudget(limit, settings.gpu_memory, headroom, state.free if state else None)
+    evictor = Evictor(Registry(budget), state)
+    if state:
+        await adopt(state, evictor, guard, settings.preload)
+    config = Config(
+        staging_bytes=staging, cache_dir=settings.cache_dir, cache_bytes=settings.cache_size
+    )
+    token = settings.token
+    loader = Loader(evictor, config, settings.allow, settings.peer, token, settings.max_loads)
+    return Services(evictor.registry, loader, Preloads(settings.preload, loader), token)
+
+
+def _staging_and_headroom(gpus: int) -> tuple[int, int]:
+    """The size of a load's staging pool, and the host memory that loads need besides weights."""
+    if gpus:
+        staging = Config().staging_bytes  # Each GPU keeps a pinned pool of this size between loads.
+        return staging, max(MAX_TRANSFERS, gpus) * staging + _WORKING_BYTES
+    # Without a GPU only casts are staged, through a quarter of the pool. Keep the pool small, to
+    # leave a small container's memory to the weights.
+    staging = 128 * MiB
+    return staging, MAX_TRANSFERS * staging // 4 + _WORKING_BYTES
