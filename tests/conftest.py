@@ -1,15 +1,18 @@
 import os
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+import torch
 from hypothesis import settings
 
 import streamer
+from streamer.units import MiB
 from tests.rigs import processes
 from tests.rigs.origin import start_origin
-from tests.rigs.tensors import small_model, write
+from tests.rigs.tensors import random_tensor, small_model, write
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -129,3 +132,27 @@ def daemon(shared_daemon):
 @pytest.fixture
 def client(daemon):
     return streamer.Client(daemon.url)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts daemons of the test's own, each as `(daemon, client)`."""
+    with ExitStack() as stack:
+
+        def start(*flags, **options):
+            daemon = stack.enter_context(processes.start_daemon(tmp_path, *flags, **options))
+            return daemon, streamer.Client(daemon.url)
+
+        yield start
+
+
+@pytest.fixture
+def sized(tmp_path):
+    """Writes `NAME.safetensors` with exactly so many MiB of weights, as `(path, tensors)`."""
+
+    def sized(name, mebibytes, seed=None):
+        seed = sum(name.encode()) if seed is None else seed
+        tensors = {"w": random_tensor((mebibytes * MiB,), torch.uint8, seed)}
+        return write(tensors, tmp_path / f"{name}.safetensors"), tensors
+
+    return sized

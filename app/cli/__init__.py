@@ -1,4 +1,4 @@
-"""The `streamer` command. A command imports what it needs when it runs, so that each starts fast."""
+"""The `streamer` command. Slow imports are inside the commands that need them."""
 
 import sys
 import warnings

@@ -17,11 +17,11 @@ from typer import Exit
 
 from streamer.config import Config
 from streamer.devices import memory
-from streamer.runtime.capacity import available_memory, cgroups
 from streamer.errors import OptionError, StreamerError
 from streamer.protocol.attach import PROTOCOL
 from streamer.protocol.daemon_api import DEFAULT_URL
 from streamer.protocol.http_client import DirectConnection
+from streamer.runtime.capacity import available_memory, cgroups
 from streamer.units import GiB, format_size
 from streamer.urls import redact
 

@@ -49,7 +49,7 @@ class Registry:
         return max(self._require(name), key=lambda it: (it.model.state == "ready", it.order))
 
     def latest(self, name: str) -> Alias:
-        """By name or by id: the alias of the latest request, preferring a model that has not failed."""
+        """By name or by id: the latest request's alias, preferring a model that has not failed."""
         alive = self.live(name)
         return max(self._require(name), key=lambda it: (it.model is alive, it.order))
 

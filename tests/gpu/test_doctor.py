@@ -1,7 +1,7 @@
-from streamer_app.cli import findings
+from streamer_app.cli import doctor
 
 
-def test_every_card_passes():
-    found = list(findings.gpus())
+def test_every_gpu_passes():
+    found = list(doctor.gpus())
     assert {finding.check for finding in found} == {"gpu", "pinning", "gpu sharing"}
     assert [finding for finding in found if finding.status != "ok"] == []

@@ -19,10 +19,14 @@ import torch
 
 import streamer
 from streamer.errors import DeniedError, FormatError, IntegrityError, NotFoundError
+from streamer.resident.attach import index_grant
+from streamer.runtime.bridge import run_blocking
 from streamer.runtime.guard import Guard
 from streamer.runtime.job import Job
 from streamer.sources.base import is_web_page
 from streamer.sources.cache import Locator
+from streamer_app.peers import etag_of
+from streamer_app.peers.source import PeerSource, peers_at
 from tests.rigs.tensors import assert_identical, write, write_sharded
 from tests.sources.conftest import STORES, make_store
 
@@ -54,10 +58,30 @@ def from_store(request, kind, read_before=False):
     return store.locate(new_job(request, store), "data").open(), DATA
 
 
+def from_daemon(request, through):
+    """A model of one tensor, whose segment is that tensor's bytes."""
+    data = DATA[: 1 << 20]
+    tensors = {"w": torch.frombuffer(bytearray(data), dtype=torch.uint8)}
+    path = write(tensors, request.getfixturevalue("tmp_path") / "m.safetensors")
+    client = request.getfixturevalue("client")
+    model = client.load(path, device="cpu")
+    request.addfinalizer((job := Job(streamer.Config())).close)
+    grant = run_blocking(client._async._grant(model.id, None))
+    request.addfinalizer(grant.lease.close)
+    (source,) = run_blocking(index_grant(job, grant)).files
+    if through == "peer":
+        etag = etag_of(model.id, grant.table)
+        source = PeerSource(job, model.id, etag, len(data), None, verify=True)
+        source.holders += peers_at(request.getfixturevalue("daemon").url)
+    return source, data
+
+
 # Each takes pytest's `request`, and gives an open source and its bytes, of which it needs 1 MB.
 SOURCES = {
     **{kind: partial(from_store, kind=kind) for kind in STORES},
     "half-cached": partial(from_store, kind="cached-http", read_before=True),
+    "resident": partial(from_daemon, through="socket"),
+    "peer": partial(from_daemon, through="peer"),
 }
 
 

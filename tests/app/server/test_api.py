@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import streamer
-from tests.daemon.conftest import emptied, settled_footprint, used
+from tests.rigs.daemons import emptied, settled_footprint, used
 from tests.rigs.processes import wait_until
 from tests.rigs.tensors import raw_file, small_model, write, write_sharded, write_sparse
 

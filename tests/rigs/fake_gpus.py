@@ -1,7 +1,7 @@
 """Stand-ins for GPUs, so that the GPU tier's logic runs without one.
 
-A card's memory is a memfd, and its copies are `LateDevice`'s. No CUDA call is exercised.
-Run as a module, this is the `streamer` command with the cards named in `TEST_CARDS`.
+A GPU's memory is a memfd, and its copies are `LateDevice`'s. No CUDA call is exercised.
+Run as a module, this is the `streamer` command with the GPUs named in `TEST_GPUS`.
 """
 
 import os
@@ -14,15 +14,15 @@ import torch
 from streamer.devices import cuda, memory, vmm
 from streamer.errors import DeviceError
 from streamer.units import GiB, align
-from streamer_app.store import evictor as room
+from streamer_app.store import evictor
 from tests.rigs.late_device import LateDevice
 from tests.rigs.processes import wait_until
 
 
 def install(patch, uuids, on_context):
-    """`on_context` is given a card's UUID wherever the real thing would make a context on it."""
+    """`on_context` is given a GPU's UUID wherever the real thing would make a context on it."""
 
-    class Card(LateDevice):
+    class FakeGpu(LateDevice):
         def __init__(self, index):
             self.index = index or 0
             if self.index >= len(uuids):
@@ -30,20 +30,20 @@ def install(patch, uuids, on_context):
             super().__init__(f"cuda:{self.index}", capacity=64 * GiB)
             on_context(uuids[self.index])
 
-    def create(card, nbytes):
-        if uuids[card] == "unshareable":
+    def create(gpu, nbytes):
+        if uuids[gpu] == "unshareable":
             raise DeviceError("cannot share GPU memory: cuMemCreate gave CUDA_ERROR_NOT_SUPPORTED")
-        fd, size = os.memfd_create(f"card-{uuids[card]}"), align(max(nbytes, 1), 2 << 20)
+        fd, size = os.memfd_create(f"gpu-{uuids[gpu]}"), align(max(nbytes, 1), 2 << 20)
         os.ftruncate(fd, size)
         return fd, size
 
-    def map_descriptor(card, fd, size, *, writable, keep=None):
-        assert f"card-{uuids[card]} " in os.readlink(f"/proc/self/fd/{fd}"), "the wrong card"
-        on_context(uuids[card])
+    def map_descriptor(gpu, fd, size, *, writable, keep=None):
+        assert f"gpu-{uuids[gpu]} " in os.readlink(f"/proc/self/fd/{fd}"), "the wrong gpu"
+        on_context(uuids[gpu])
         mapping = memory.map_shared(fd, size) if writable else memory.map_private(fd, size, keep)
         return torch.from_numpy(mapping)
 
-    patch.setattr(cuda, "CudaDevice", Card)
+    patch.setattr(cuda, "CudaDevice", FakeGpu)
     patch.setattr(cuda, "gpu_count", lambda: len(uuids))
     patch.setattr(cuda, "gpu_uuid", uuids.__getitem__)
     patch.setattr(vmm, "create", create)
@@ -52,14 +52,14 @@ def install(patch, uuids, on_context):
 
 def hold_moves(gate):
     """A move to the host makes the file `gate`, and waits until someone removes it."""
-    copy_to_host = room.copy_to_host
+    copy_to_host = evictor.copy_to_host
 
     def held(*arguments):
         gate.touch()
         wait_until(lambda: not gate.exists())
         copy_to_host(*arguments)
 
-    room.copy_to_host = held
+    evictor.copy_to_host = held
 
 
 if __name__ == "__main__":
@@ -69,7 +69,7 @@ if __name__ == "__main__":
         hold_moves(Path(os.environ["TEST_MOVE_GATE"]))
     install(
         pytest.MonkeyPatch(),
-        os.environ["TEST_CARDS"].split(),
+        os.environ["TEST_GPUS"].split(),
         lambda uuid: sys.stderr.write(f"context on {uuid}\n"),
     )
     main()

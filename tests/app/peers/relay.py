@@ -1,4 +1,4 @@
-"""A stretch of network before a daemon, on which things go wrong."""
+"""A TCP relay in front of a daemon, which can damage, stall or cut its replies."""
 
 import socket
 import socketserver
@@ -15,7 +15,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.behind = ("127.0.0.1", int(url.rpartition(":")[2]))
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.meddle = lambda data: data
-        """Given each piece of a reply, gives what to pass on."""
+        """Called with each piece of a reply. It returns what to pass on."""
 
 
 class _Handler(socketserver.BaseRequestHandler):

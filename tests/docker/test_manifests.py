@@ -13,7 +13,7 @@ from streamer_app.cli import cli
 from streamer_app.loading.allow import AllowGuard
 from streamer_app.server.settings import Settings
 from tests.conftest import missing, require_program
-from tests.sidecar.pod_rules import objections
+from tests.docker.pod_rules import objections
 
 DOCKER = Path(__file__).parents[2] / "docker"
 MANIFESTS = ["vllm.yaml", "peers.yaml", "shared-gpu.yaml"]

@@ -1,4 +1,4 @@
-"""What a schema cannot tell of a pod: its references, its enums, and the restricted level."""
+"""Pod checks that the schema lacks: references, enums, and the restricted security level."""
 
 from streamer.units import parse_size
 

@@ -1,4 +1,4 @@
-"""The GPU tier, on stand-ins for cards. tests/gpu/test_sharing.py has the real ones."""
+"""The GPU tier, on stand-ins for GPUs. tests/gpu/test_sharing.py has the real ones."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,37 +7,38 @@ import pytest
 import torch
 
 import streamer
-from streamer_app.loading.placement import _obstacle_to_sharing, place
-from tests.daemon import cards
-from tests.daemon.conftest import MiB, emptied, used
+from streamer.devices import HOST
+from streamer_app.loading.planning import _sharing_failure, place
+from tests.rigs import fake_gpus
+from tests.rigs.daemons import MiB, emptied, used
 from tests.rigs.processes import ROOT, start_daemon, wait_until
 from tests.rigs.tensors import assert_identical, cast
 
 
 @pytest.fixture(scope="module")
-def carded(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cards")
+def gpu_daemon(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpus")
     with start_daemon(
         folder,
         *("--gpu-memory", "6MiB", "--host-memory", "6MiB", "--state-dir", folder / "state"),
-        program=[sys.executable, "-m", "tests.daemon.cards"],
-        env={"TEST_CARDS": "a b unshareable spare"},
+        program=[sys.executable, "-m", "tests.rigs.fake_gpus"],
+        env={"TEST_GPUS": "a b unshareable spare"},
         cwd=ROOT,
     ) as running:
         yield running
 
 
 @pytest.fixture
-def daemon(carded):
-    emptied(carded)
-    return carded
+def daemon(gpu_daemon):
+    emptied(gpu_daemon)
+    return gpu_daemon
 
 
 @pytest.fixture(autouse=True)
 def contexts(monkeypatch):
-    """This process sees the cards in another order, and one that the daemon lacks."""
+    """This process sees the GPUs in another order, and one that the daemon lacks."""
     made = set()
-    cards.install(monkeypatch, ["b", "a", "ours"], made.add)
+    fake_gpus.install(monkeypatch, ["b", "a", "ours"], made.add)
     return made
 
 
@@ -45,7 +46,7 @@ def tiers(client):
     return {model.name: model.tier for model in client.models()}
 
 
-def test_cards_are_matched_by_uuid(daemon, client, checkpoint, tensors, contexts):
+def test_gpus_are_matched_by_uuid(daemon, client, checkpoint, tensors, contexts):
     model = client.load(checkpoint, name="m", dtype="bfloat16")
     assert (model.device, model.tier, model.stats.path) == ("cuda:0", "gpu", "pinned")
     got = client.attach("m")
@@ -57,20 +58,20 @@ def test_cards_are_matched_by_uuid(daemon, client, checkpoint, tensors, contexts
     assert "context on spare" not in daemon.log.read_text()
 
 
-def test_via_asks_for_this_processs_card_or_else_the_host(client, checkpoint, tensors):
+def test_via_asks_for_this_processs_gpu_or_else_the_host(client, checkpoint, tensors):
     for ours, theirs in [("cuda:0", ("cuda:1", "gpu")), ("cuda:2", ("cpu", "host"))]:
         assert_identical(streamer.load(checkpoint, device=ours, via=client), tensors)
         assert (client.models()[-1].device, client.models()[-1].tier) == theirs
 
 
-def test_a_card_that_the_client_cannot_see_is_an_error(client, checkpoint, monkeypatch):
+def test_a_gpu_that_the_client_cannot_see_is_an_error(client, checkpoint, monkeypatch):
     client.load(checkpoint, name="m")
-    cards.install(monkeypatch, ["ours"], lambda _: None)
+    fake_gpus.install(monkeypatch, ["ours"], lambda _: None)
     with pytest.raises(streamer.StreamerError, match="cannot see"):
         client.attach("m")
 
 
-def test_a_host_model_is_copied_to_the_clients_card(client, checkpoint, tensors, contexts):
+def test_a_host_model_is_copied_to_the_clients_gpu(client, checkpoint, tensors, contexts):
     client.load(checkpoint, name="m", device="cpu")
     got = client.attach("m", device="cuda:2")
     assert_identical(got, tensors)
@@ -78,7 +79,7 @@ def test_a_host_model_is_copied_to_the_clients_card(client, checkpoint, tensors,
     wait_until(lambda: client.status("m").clients == 0)
 
 
-def test_models_move_from_the_card_to_the_host_and_then_out(daemon, client, sized, contexts):
+def test_models_move_from_the_gpu_to_the_host_and_then_out(daemon, client, sized, contexts):
     made = {name: sized(name, 3) for name in "abcde"}
     ids = {name: client.load(made[name][0], name=name).id for name in "abc"}
     assert tiers(client) == {"a": "host", "b": "gpu", "c": "gpu"}
@@ -87,7 +88,7 @@ def test_models_move_from_the_card_to_the_host_and_then_out(daemon, client, size
     assert contexts == {"a"}
     contexts.clear()
     client.attach("a", device="cuda")
-    assert contexts == {"b"}  # This process's current card.
+    assert contexts == {"b"}  # This process's current GPU.
     wait_until(lambda: client.status("a").clients == 0)
     client.load(made["d"][0], name="d")
     client.load(made["e"][0], name="e")
@@ -100,8 +101,8 @@ def test_a_move_holds_up_no_load_that_fits_beside_it(start, sized, tmp_path):
     gate = tmp_path / "gate"
     _, client = start(
         *("--gpu-memory", "12MiB"),
-        program=[sys.executable, "-m", "tests.daemon.cards"],
-        env={"TEST_CARDS": "a b", "TEST_MOVE_GATE": str(gate)},
+        program=[sys.executable, "-m", "tests.rigs.fake_gpus"],
+        env={"TEST_GPUS": "a b", "TEST_MOVE_GATE": str(gate)},
         cwd=ROOT,
     )
     client.load(sized("old", 8)[0], name="old")
@@ -124,7 +125,7 @@ def test_with_no_room_on_the_host_a_model_goes_straight_out(client, sized):
     assert tiers(client) == {"host": "host", "b": "gpu"}
 
 
-def test_each_card_has_its_budget_and_keeps_what_is_in_use(client, sized):
+def test_each_gpu_has_its_budget_and_keeps_what_is_in_use(client, sized):
     client.load(sized("pinned", 3)[0], name="pinned", pin=True)
     client.load(sized("attached", 3)[0], name="attached")
     held = client.attach("attached")
@@ -135,12 +136,12 @@ def test_each_card_has_its_budget_and_keeps_what_is_in_use(client, sized):
     del held
 
 
-def test_a_card_is_not_relied_on_until_sharing_is_proved(client, checkpoint, monkeypatch):
+def test_a_gpu_is_not_relied_on_until_sharing_is_proved(client, checkpoint, monkeypatch):
     with pytest.raises(streamer.StreamerError, match="failed its sharing test"):
         client.load(checkpoint, device="cuda:2")
-    cards.install(monkeypatch, ["unshareable"], lambda _: None)
+    fake_gpus.install(monkeypatch, ["unshareable"], lambda _: None)
     try:
         placement = place("auto")
     finally:
-        _obstacle_to_sharing.cache_clear()
-    assert (placement.device, placement.tier) == ("cuda:0", "host")
+        _sharing_failure.cache_clear()
+    assert (placement.device, placement.holder) == ("cuda:0", HOST)

@@ -8,10 +8,10 @@ import torch
 
 import streamer
 from streamer.errors import OptionError
-from streamer_app.peers.link import peers_at
+from streamer_app.peers.source import peers_at
 from streamer_app.server.settings import read_settings
+from tests.app.peers.relay import start_relay
 from tests.distributed.pieces import views
-from tests.peers.relay import start_relay
 from tests.rigs.origin import start_origin
 from tests.rigs.processes import free_port, start_daemon, wait_until
 from tests.rigs.tensors import assert_identical, cast, random_tensor, small_model, write
@@ -38,7 +38,7 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pair(site):
-    """A giver, and a taker that reaches it through a relay. Its other peer is not there."""
+    """Two daemons. The taker reaches the giver through a relay, and has a dead peer too."""
     giver = site.start()
     relay = site.stack.enter_context(start_relay(giver.url))
     taker = site.start(f"http://127.0.0.1:{free_port()}", relay.url)
@@ -149,7 +149,7 @@ def test_a_load_can_be_cancelled_while_its_peer_stalls(site, pair, model, monkey
 
 
 def test_a_peer_killed_in_mid_transfer_does_no_harm(site, pair, monkeypatch):
-    """Last, since the giver does not survive it."""
+    """This must follow the other tests of `pair`, since it kills the giver."""
     tensors = {f"t{n}": random_tensor((5 * MiB,), torch.uint8, n) for n in range(32)}
     size = write(tensors, site.folder / "long.safetensors").stat().st_size
     url = f"{site.origin.url}/long.safetensors"

@@ -17,7 +17,7 @@ import torch
 import streamer
 from streamer.protocol import attach as wire
 from streamer.runtime.bridge import run_blocking
-from tests.daemon.conftest import MiB, holder
+from tests.rigs.daemons import MiB, holder
 from tests.rigs.processes import wait_until
 from tests.rigs.tensors import assert_identical, cast, small_model, write
 
@@ -128,39 +128,35 @@ def test_an_id_guards_against_other_weights(client, checkpoint):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_cuda_without_a_card_is_an_error(client, checkpoint):
+def test_cuda_without_a_gpu_is_an_error(client, checkpoint):
     client.load(checkpoint, name="m")
     with pytest.raises(streamer.StreamerError, match="cannot load to cuda"):
         client.attach("m", device="cuda")
 
 
-def test_a_kept_error_keeps_no_lease(client, checkpoint):
+async def test_a_kept_error_keeps_no_lease(client, checkpoint):
     client.load(checkpoint, name="m")
     with pytest.raises(streamer.StreamerError) as blocking:
         client.attach("m", device="tpu")
     with pytest.raises(streamer.StreamerError) as awaited:
-        asyncio.run(client._async.attach("m", device="tpu"))
+        await client._async.attach("m", device="tpu")
     wait_until(lambda: client.status("m").clients == 0)
     assert blocking.value.code == awaited.value.code == "bad_option"
 
 
-def test_the_async_client(daemon, origin, checkpoint, tensors):
+async def test_the_async_client(daemon, origin, checkpoint, tensors):
     origin.hold_tensors()
-
-    async def main():
-        async with streamer.AsyncClient(daemon.url) as client:
-            begun = await client.load(f"{origin.url}/{checkpoint.name}", name="m", wait=False)
-            # Attaching waits for the load, without blocking the loop, and can be given up.
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(client.attach("m"), 0.1)
-            attaching = asyncio.create_task(client.attach("m", id=begun.id))
-            assert (await client.status("m")).state == "loading"
-            origin.gate.set()
-            assert_identical(await attaching, tensors)
-            await client.unload("m", force=True)
-            assert await client.models() == []
-
-    asyncio.run(main())
+    async with streamer.AsyncClient(daemon.url) as client:
+        begun = await client.load(f"{origin.url}/{checkpoint.name}", name="m", wait=False)
+        # Attaching waits for the load, without blocking the loop, and can be given up.
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(client.attach("m"), 0.1)
+        attaching = asyncio.create_task(client.attach("m", id=begun.id))
+        assert (await client.status("m")).state == "loading"
+        origin.gate.set()
+        assert_identical(await attaching, tensors)
+        await client.unload("m", force=True)
+        assert await client.models() == []
 
 
 def test_the_socket_refuses_nonsense_and_goes_on(daemon, client, checkpoint, tensors):

@@ -13,10 +13,10 @@ import torch
 import streamer
 from streamer.devices import HOST
 from streamer.runtime.bridge import run_blocking
-from streamer_app.store.budget import Holding
-from streamer_app.store.model import Facts, Label, Model
+from streamer_app.store.budget import Allocation
+from streamer_app.store.model import Alias, Model, ModelInfo
 from streamer_app.store.state import StateDir
-from tests.daemon.conftest import MiB, names, used
+from tests.rigs.daemons import MiB, names, used
 from tests.rigs.processes import run_python, wait_until
 from tests.rigs.tensors import assert_identical, write, write_sparse
 
@@ -154,13 +154,13 @@ def test_an_adopted_preload_stands_in_only_until_its_source_is_known(
         assert_identical(client.attach(name), new[name])
 
 
-def test_sigterm_is_caught_before_torch_is_imported():
+def test_sigterm_is_caught_before_the_slow_imports():
     """Process 1 of a container would otherwise ignore it."""
     script = """
         import os, signal, sys
         class Stopper:
             def find_spec(self, name, *_):
-                if name == "torch":
+                if name == "fastapi":
                     os.kill(os.getpid(), signal.SIGTERM)
         sys.meta_path.insert(0, Stopper())
         from streamer_app.cli import cli
@@ -185,26 +185,26 @@ def test_a_load_via_a_daemon_that_stops_goes_on_directly(start, sized, origin):
             assert_identical(load.result(), tensors)
 
 
-def left_behind(state, change=lambda listing: None):
+async def left_behind(state, change=lambda listing: None):
     """What a new daemon makes of one model that an earlier one recorded."""
     first = StateDir(state)
     segment = first.new_segment(64)
-    segment.writable().fill_(7)
+    segment.writable()[:] = 7
     segment.seal(b"[]")
-    facts = Facts(
+    info = ModelInfo(
         id="i", source="s", origin="o", device="cpu", gpu_uuid=None, bytes=64, tensors=0, verified=0
     )
-    holding = Holding(device=HOST, nbytes=64, size=64, segment=segment, table=b"[]")
-    model = Model(facts=facts, tier="host", holding=holding)
-    first.record([], [Label(name="m", model=model, order=0)])
+    allocation = Allocation(device=HOST, nbytes=64, size=64, segment=segment, table=b"[]")
+    model = Model(info=info, tier="host", allocation=allocation)
+    await first.write([], [Alias(name="m", model=model, order=0)])
     listing = json.loads((state / "models.json").read_text())
     (state / "models.json").write_text(change(listing) or json.dumps(listing))
-    adopted, strays = first.adopt()
-    return [(model.holding.table, pins) for model, pins, _ in adopted], len(strays)
+    adopted, strays = await first.read()
+    return [(model.allocation.table, pins) for model, pins, _ in adopted], len(strays)
 
 
-def test_a_whole_record_is_adopted(tmp_path):
-    assert left_behind(tmp_path) == ([(b"[]", {"m": False})], 0)
+async def test_a_whole_record_is_adopted(tmp_path):
+    assert await left_behind(tmp_path) == ([(b"[]", {"m": False})], 0)
 
 
 @pytest.mark.parametrize(
@@ -218,9 +218,9 @@ def test_a_whole_record_is_adopted(tmp_path):
     ],
     ids=["version", "boot", "fields", "cut", "touched"],
 )
-def test_a_doubtful_record_is_discarded(tmp_path, monkeypatch, change):
+async def test_a_doubtful_record_is_discarded(tmp_path, monkeypatch, change):
     monkeypatch.chdir(tmp_path)
-    assert left_behind(tmp_path, change) == ([], 1)
+    assert await left_behind(tmp_path, change) == ([], 1)
 
 
 def test_a_full_tmpfs_is_a_clear_refusal(start, origin, tmp_path):

@@ -7,7 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from streamer.devices import cuda, memory
-from streamer_app.cli import cli, findings
+from streamer_app.cli import cli
+from streamer_app.cli import doctor as checks
 
 
 def doctor(*flags):
@@ -57,9 +58,9 @@ def test_another_protocol(origin):
 
 def test_folders(tmp_path):
     (tmp_path / "file").touch()
-    assert findings.folder("cache", tmp_path / "file/cache").status == "fail"
+    assert checks.folder("cache", tmp_path / "file/cache").status == "fail"
     with tempfile.TemporaryDirectory(dir="/dev/shm") as shared:
-        assert findings.state_folder(Path(shared, "state")).status == "ok"
+        assert checks.state_folder(Path(shared, "state")).status == "ok"
 
 
 @pytest.mark.parametrize(
@@ -73,12 +74,12 @@ def test_folders(tmp_path):
 )
 def test_huge_pages(tmp_path, setting, process, status):
     files = {"sys/kernel/mm/transparent_hugepage/enabled": setting, "proc/self/status": process}
-    assert findings.huge_pages(machine(tmp_path, files)).status == status
+    assert checks.huge_pages(machine(tmp_path, files)).status == status
 
 
 def test_a_kernel_that_cannot_collapse(monkeypatch):
     monkeypatch.setattr(memory, "make_huge", lambda address: False)
-    assert "Linux 6.1" in findings.shared_huge_pages().fix
+    assert "Linux 6.1" in checks.shared_huge_pages().fix
 
 
 def test_a_tight_container(tmp_path, monkeypatch):
@@ -86,12 +87,12 @@ def test_a_tight_container(tmp_path, monkeypatch):
     files = {f"sys/fs/cgroup/{name}": text for name, text in group.items()}
     root = machine(tmp_path, files | {"proc/self/cgroup": "0::/"})
     monkeypatch.setattr(resource, "getrlimit", lambda _: (256, 256))
-    found = [findings.host_memory(root), findings.threads(root), findings.open_files()]
+    found = [checks.host_memory(root), checks.threads(root), checks.open_files()]
     for finding, figure in zip(found, ["limit of 512.0 MiB", "most 64", "most 256"], strict=True):
         assert finding.status == "warn" and figure in finding.detail
 
 
-@pytest.mark.skipif(cuda.gpu_count() > 0, reason="the card works")
-def test_a_card_that_does_not_work_is_a_finding(monkeypatch):
+@pytest.mark.skipif(cuda.gpu_count() > 0, reason="the GPU works")
+def test_a_gpu_that_does_not_work_is_a_finding(monkeypatch):
     monkeypatch.setattr(cuda, "gpu_count", lambda: 1)
-    assert [finding.status for finding in findings.gpus()] == ["fail"] * 3
+    assert [finding.status for finding in checks.gpus()] == ["fail"] * 3

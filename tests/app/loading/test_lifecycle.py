@@ -1,4 +1,4 @@
-"""Loads that meet: sharing a transfer, cancelling, and new weights under an old name."""
+"""Loads that overlap: sharing a transfer, cancelling, and new weights under an old name."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -6,33 +6,32 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import streamer
-from tests.daemon.conftest import MiB, emptied, names, settled_footprint, used
+from streamer.runtime.bridge import run_blocking
+from tests.rigs.daemons import MiB, emptied, names, settled_footprint, used
 from tests.rigs.processes import wait_until
 from tests.rigs.tensors import assert_identical
 
 
 @pytest.mark.parametrize("how", ["unloaded", "hung up"])
-def test_eight_loads_share_one_transfer_though_the_first_is_cancelled(daemon, origin, sized, how):
+async def test_eight_loads_share_one_transfer_though_the_first_is_cancelled(
+    daemon, origin, sized, how
+):
     path, tensors = sized("m", 24)
     origin.hold_tensors()
-
-    async def main():
-        client = streamer.AsyncClient(daemon.url)
-        loads = []
-        for n in range(8):
-            url = f"{origin.url}/{path.name}?X-Amz-Signature={n}"
-            loads.append(asyncio.create_task(client.load(url, name=f"m{n}")))
-            while n in (0, 7) and len(await client.models()) <= n:
-                await asyncio.sleep(0.01)
-        if how == "unloaded":
-            await client.unload("m0")
-        else:
-            loads[0].cancel()
-        await asyncio.wait(loads[:1])
-        origin.gate.set()
-        return await asyncio.gather(*loads, return_exceptions=True)
-
-    first, *rest = asyncio.run(main())
+    client = streamer.AsyncClient(daemon.url)
+    loads = []
+    for n in range(8):
+        url = f"{origin.url}/{path.name}?X-Amz-Signature={n}"
+        loads.append(asyncio.create_task(client.load(url, name=f"m{n}")))
+        while n in (0, 7) and len(await client.models()) <= n:
+            await asyncio.sleep(0.01)
+    if how == "unloaded":
+        await client.unload("m0")
+    else:
+        loads[0].cancel()
+    await asyncio.wait(loads[:1])
+    origin.gate.set()
+    first, *rest = await asyncio.gather(*loads, return_exceptions=True)
     assert isinstance(first, streamer.DaemonError if how == "unloaded" else asyncio.CancelledError)
     assert {(model.id, model.state) for model in rest} == {(rest[0].id, "ready")}
     # A range that is held back for long is asked for again.
@@ -94,7 +93,7 @@ def test_waiting_by_id_outlasts_one_of_its_names(client, origin, sized):
         model = client.load(f"{origin.url}/{path.name}", name="dropped", wait=False)
         attaching = threads.submit(client.attach, model.id)
         following = threads.submit(
-            lambda: asyncio.run(client._async._follow(model, seen.append)).state
+            lambda: run_blocking(client._async._follow(model, seen.append)).state
         )
         wait_until(lambda: len(seen) > 2)
         client.unload("dropped")

@@ -1,4 +1,4 @@
-"""The host budget: what it counts, what makes way, and what is refused."""
+"""The host budget: what it counts, what is evicted, and what is refused."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +10,8 @@ import torch
 
 import streamer
 from streamer.runtime.capacity import CgroupMemory
-from streamer_app.store import budget as holdings
-from tests.daemon.conftest import MiB, emptied, holder, names, used
+from streamer_app.store import budget
+from tests.rigs.daemons import MiB, emptied, holder, names, used
 from tests.rigs.processes import start_daemon, wait_until
 from tests.rigs.tensors import assert_identical, raw_file, write_sparse
 
@@ -149,26 +149,26 @@ def test_a_budget_beyond_the_machine_is_still_held_to_the_machine(start, tmp_pat
 
 
 def test_the_default_budget_is_the_cgroups_limit_less_the_process(monkeypatch):
-    process = holdings.resident_memory()
+    process = budget.resident_memory()
     limit = process.now + 500 * MiB
-    monkeypatch.setattr(holdings, "resident_memory", lambda: process)
+    monkeypatch.setattr(budget, "resident_memory", lambda: process)
     groups = [CgroupMemory(1 << 60, 0), CgroupMemory(limit, 0)]
-    monkeypatch.setattr(holdings, "cgroups", lambda: groups)
-    assert holdings.default_host_budget(100 * MiB) == 400 * MiB
-    assert holdings.default_host_budget(600 * MiB) == 0
+    monkeypatch.setattr(budget, "cgroups", lambda: groups)
+    assert budget.default_host_budget(100 * MiB) == 400 * MiB
+    assert budget.default_host_budget(600 * MiB) == 0
 
 
-# A daemon on a machine with little to give: what the file says, less what its segments take.
+# A daemon whose free memory is the number in a file, less what its segments take.
 _CRAMPED = """
 import os, pathlib, sys
 from streamer.devices import HOST
-from streamer_app import residency
+from streamer_app.server import services
 from streamer_app.cli import main
 free = pathlib.Path(sys.argv.pop(1))
 def available():
     fds = [fd for fd in pathlib.Path("/proc/self/fd").iterdir() if fd.is_file()]
     taken = sum(fd.stat().st_blocks * 512 for fd in fds if "memfd" in os.readlink(fd))
-    return residency._staging(residency.Config())[1] + int(free.read_text()) - taken
+    return services._staging_and_headroom(0)[1] + int(free.read_text()) - taken
 HOST.available = available
 main()
 """
@@ -193,7 +193,7 @@ def test_headers_and_keys_need_room_too(start, sized, tmp_path):
     client.load(tmp_path / "m.safetensors", name="m", pin=False)
     with pytest.raises(streamer.BudgetError, match="besides its weights"):
         client.load(tmp_path / "secret.tensors", key="words")
-    for path in paths * 2:  # A claim that stayed would leave no room for the next.
+    for path in paths * 2:  # A reservation that leaked would leave no room for the next.
         client.load(path, name="many")
     assert "m" not in names(client)
     assert_identical(client.attach("many"), many)

@@ -1,51 +1,26 @@
+"""Ways to watch a daemon, hold its models and empty it."""
+
 import gc
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import psutil
-import pytest
-import torch
 
 import streamer
-from tests.rigs.processes import ROOT, start_daemon, wait_until
-from tests.rigs.tensors import random_tensor, write
+from tests.rigs.processes import ROOT, wait_until
 
 MiB = 1 << 20
 
-# Holds a lease and a mapping as the SDK does, but starts without importing torch.
+# Holds a lease and a mapping as the SDK does, without the time that importing torch takes.
 _HOLDER = """
 import mmap, sys, streamer
-from streamer.bridge import run_blocking
+from streamer.runtime.bridge import run_blocking
 grant = run_blocking(streamer.AsyncClient(sys.argv[1])._grant(sys.argv[2], None))
 mapping = mmap.mmap(grant.fd, 0, mmap.MAP_PRIVATE)
 print("attached", flush=True)
 sys.stdin.read()
 """
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Starts daemons of the test's own, each as `(daemon, client)`."""
-    with ExitStack() as stack:
-
-        def start(*flags, **options):
-            daemon = stack.enter_context(start_daemon(tmp_path, *flags, **options))
-            return daemon, streamer.Client(daemon.url)
-
-        yield start
-
-
-@pytest.fixture
-def sized(tmp_path):
-    """Writes `NAME.safetensors` with exactly so many MiB of weights, as `(path, tensors)`."""
-
-    def sized(name, mebibytes, seed=None):
-        seed = sum(name.encode()) if seed is None else seed
-        tensors = {"w": random_tensor((mebibytes * MiB,), torch.uint8, seed)}
-        return write(tensors, tmp_path / f"{name}.safetensors"), tensors
-
-    return sized
 
 
 @contextmanager
@@ -91,7 +66,7 @@ def footprint(daemon):
 
 
 def settled_footprint(daemon):
-    """Once the connections of earlier requests have closed."""
+    """The open descriptors and threads, once the connections of earlier requests have closed."""
     process = psutil.Process(daemon.process.pid)
     wait_until(lambda: all(it.status == "LISTEN" for it in process.net_connections("tcp")))
     return footprint(daemon)

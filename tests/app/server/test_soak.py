@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import streamer
-from tests.daemon.conftest import MiB, emptied, holder, settled_footprint, used
+from tests.rigs.daemons import MiB, emptied, holder, settled_footprint, used
 from tests.rigs.processes import wait_until
 from tests.rigs.tensors import assert_identical, cast, small_model, write
 

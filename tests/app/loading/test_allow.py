@@ -1,6 +1,5 @@
-"""`--allow`. Link-local addresses are put to the check alone: nothing here connects to one."""
+"""`--allow`. Link-local addresses go only to the guard's check: nothing here connects to one."""
 
-import asyncio
 import json
 import os
 
@@ -9,6 +8,7 @@ import pytest
 import streamer
 from streamer.errors import FormatError, NotAllowedError, OptionError
 from streamer.resolve.resolver import resolve
+from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import open_job
 from streamer.spec import LoadSpec
 from streamer_app.loading.allow import AllowGuard
@@ -21,7 +21,7 @@ def names_in(source, *prefixes):
         async with open_job(streamer.Config(), AllowGuard([str(p) for p in prefixes])) as job:
             return {e.name for e in (await resolve(job, [str(source)], LoadSpec())).entries}
 
-    return asyncio.run(open_index())
+    return run_blocking(open_index())
 
 
 def allows(prefix, url):

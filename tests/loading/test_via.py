@@ -1,6 +1,5 @@
 """`via=` and `progress=`."""
 
-import asyncio
 import json
 import os
 import signal
@@ -13,12 +12,12 @@ import torch
 import streamer
 from streamer.api.client import AsyncClient
 from streamer.protocol import attach as wire
-from tests.daemon.conftest import MiB, names
+from tests.rigs.daemons import MiB, names
 from tests.rigs.processes import free_port, wait_until
 from tests.rigs.tensors import assert_identical, cast, small_model, write
 
 
-def test_the_daemon_fetches_once_for_every_kind_of_load(client, origin, sized):
+async def test_the_daemon_fetches_once_for_every_kind_of_load(client, origin, sized):
     path, tensors = sized("m", 8)
     url = f"{origin.url}/{path.name}"
 
@@ -28,7 +27,7 @@ def test_the_daemon_fetches_once_for_every_kind_of_load(client, origin, sized):
         return streamed, await streamer.aload(url, via=via)
 
     results = [streamer.load(url, via=client), dict(streamer.stream(url, via=client))]
-    results += asyncio.run(both())
+    results += await both()
     assert origin.served < 9 * MiB
     assert [model.clients for model in client.models()] == [4]
     results.pop()["w"].zero_()
