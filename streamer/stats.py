@@ -38,7 +38,7 @@ class Stats:
     host_memory: MemoryUse
     """The resident set of the process."""
     gpu_memory: MemoryUse | None
-    """Memory in use on the destination cards, by any process. `None` for host loads."""
+    """Memory in use on the destination GPUs, by any process. `None` for host loads."""
 
     @property
     def gbps(self) -> float:

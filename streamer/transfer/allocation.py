@@ -23,7 +23,7 @@ from streamer.units import MiB, format_size
 from .destination import Destination
 from .tracker import BlockTracker
 
-# The most that checksums a `cudaMalloc`, and the most tensors that the first copy waits for.
+# The most bytes that share a `cudaMalloc`, and the most tensors that the first copy waits for.
 _BATCH_BYTES = 512 * MiB
 _BATCH_TENSORS = 1024
 

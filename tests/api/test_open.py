@@ -91,7 +91,7 @@ def test_the_nearest_dtype_wins(checkpoint):
 def test_info_is_what_inspect_gives(checkpoint):
     with streamer.open(checkpoint, exclude=["*.bias"]) as opened:
         assert opened.info == streamer.inspect(checkpoint, exclude=["*.bias"])
-        with pytest.raises(OptionError, match="no tensor 'layers.0.bias'"):
+        with pytest.raises(OptionError, match=r"no tensor 'layers\.0\.bias'"):
             opened.read([BIAS])
 
 

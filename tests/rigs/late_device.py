@@ -60,6 +60,7 @@ class LateDevice(Accelerator):
         self._fail_at = fail_at
         self._random = random.Random(0)
         self._threads = []
+        self._starting = threading.Lock()
         self._scratch = []
 
     def available(self):
@@ -98,11 +99,12 @@ class LateDevice(Accelerator):
         fit = [*_pinners.copy(), *self._scratch]
         if not all(any(staged.data_ptr() in span for span in fit) for _, staged in pairs):
             self.faults.append("copied from memory that is not pinned")
-        event, number = LateEvent(), len(self._threads)
-        delay = self._random.uniform(0, self._delay)
-        thread = threading.Thread(target=self._complete, args=(number, delay, list(pairs), event))
-        self._threads.append(thread)
-        thread.start()
+        with self._starting:
+            event, number = LateEvent(), len(self._threads)
+            arguments = (number, self._random.uniform(0, self._delay), list(pairs), event)
+            thread = threading.Thread(target=self._complete, args=arguments)
+            thread.start()
+            self._threads.append(thread)
         if number == self._fail_at:
             raise RuntimeError("the card fell off the bus")
         return event
