@@ -33,6 +33,8 @@ class Config:
     """A folder that keeps remote bytes for later loads. Processes may share it."""
     cache_bytes: int | None = None
     """The most that `cache_dir` holds. `None` is half of the room on its disk."""
+    refresh: bool = False
+    """Read the origin again, even if a cache or a daemon holds what looks like this version."""
     gds: bool = False
     """Read local files into GPU memory with GPUDirect Storage."""
 
@@ -51,8 +53,9 @@ class Config:
             _require_count("cache_bytes", self.cache_bytes, 1)
             if self.cache_dir is None:
                 raise OptionError("cache_bytes bounds the cache, so it needs cache_dir too")
-        if not isinstance(self.gds, bool):
-            raise OptionError(f"gds must be True or False, not {quote(self.gds)}")
+        for name, value in (("refresh", self.refresh), ("gds", self.gds)):
+            if not isinstance(value, bool):
+                raise OptionError(f"{name} must be True or False, not {quote(value)}")
 
 
 def parse_config(config: Config | None) -> Config:

@@ -146,8 +146,7 @@ def shared_huge_pages() -> Finding:
 
 def host_memory(root: Path = Path("/")) -> Finding:
     available = available_memory(root)
-    # With no limit, cgroup v1 shows a number near 2**63.
-    limits = [group.limit for group in cgroups(root) if group.limit < 1 << 60]
+    limits = [group.limit for group in cgroups(root)]
     bound = f"a cgroup limit of {format_size(min(limits))}" if limits else "no cgroup limit"
     detail = f"{format_size(available)} available, with {bound}"
     if available < GiB:

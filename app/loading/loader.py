@@ -131,7 +131,7 @@ class Loader:
 
             if load.model:
                 first_file = plan.source_index.files[0].name
-                await job.run(job.guard.check_memory, first_file, info.tensors * _PLAN_BYTES)
+                await job.run(job.claim_memory, first_file, info.tensors * _PLAN_BYTES)
                 await self.evictor.admit(job, plan.allocation, quote(info.source, 300), alias.name)
             alias.polled |= not request.wait
             load.admitted.set_result(alias)

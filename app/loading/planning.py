@@ -48,7 +48,7 @@ async def plan_load(job: Job, request: LoadRequest) -> LoadPlan:
     spec = parse_spec(**options | {"key": request.secret})
     index = await resolve(job, request.sources, spec)
     if spec.key is not None:
-        await job.run(job.guard.check_memory, index.files[0].name, _KEY_HASH_BYTES)
+        await job.run(job.claim_memory, index.files[0].name, _KEY_HASH_BYTES)
     layout = await job.run(layout_for, index, spec, holder, job.config)
     info = ModelInfo(
         id=await job.run(model_id, index, spec, device),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from streamer.config import Config, parse_config
+from streamer.errors import FormatError
 from streamer.planning.plan import Plan
 from streamer.resolve.rereading import REREAD
 from streamer.resolve.resolver import index_sources
@@ -57,6 +58,8 @@ async def _verify(
 ) -> Verification:
     async with open_job(config) as job, reporting(job, progress):
         index = await index_sources(job, sources, spec)
+        if index.unreadable:
+            raise FormatError(next(iter(index.unreadable.values())))
         checks = [check._replace(always=True) for check in index.checks]
         await execute(job, Plan(config, checks=checks), Destination())
     unchecked: dict[str, list[str]] = {}

@@ -1,6 +1,6 @@
 """What a checkpoint holds and where. Formats validate these; later stages trust them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -67,6 +67,8 @@ class Index:
     unchecked: Sequence[TensorEntry] = ()
     """The entries that no checksum covers. A format that gives no `checks` may leave it empty."""
     encrypted: bool = False
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    """Tensors that have no entry, each with the message for a load that asks for it."""
 
     @property
     def verified(self) -> bool:

@@ -46,6 +46,8 @@ class Consumer:
 class TensorDestination(Destination):
     """Makes tensors of each block, and applies the caller's transform to them."""
 
+    tensor_bytes = 1024  # A tensor's Python and C++ objects, its storage's, and its place in a dict.
+
     def __init__(self, targets: Sequence[Target], options: Options, consumer: Consumer) -> None:
         for dtype in set(map(_SECOND, targets)):
             to_torch(dtype)  # Refuse a dtype that this torch lacks, before any byte is read.

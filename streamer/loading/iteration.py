@@ -1,6 +1,7 @@
 """A load as an iterator of its tensors, blocking or in asyncio."""
 
 import asyncio
+import os
 import queue
 import sys
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from streamer.devices.tensors import Batch
+from streamer.errors import OptionError
 from streamer.runtime.bridge import Background
 from streamer.transfer.destination import Release
 
@@ -25,8 +27,9 @@ def iterate(start: Start) -> Generator[Named, None, None]:
     load = start(lambda *arrival: arrivals.put(arrival))
     running = Background(load, on_end=lambda: arrivals.put(None))
     try:
+        running.start()
         while arrival := arrivals.get():
-            yield from _consume(*arrival)
+            yield from _consume(*arrival, running.pid)
         running.result()
     finally:
         if not sys.is_finalizing():
@@ -36,7 +39,7 @@ def iterate(start: Start) -> Generator[Named, None, None]:
 
 
 async def iterate_async(start: Start) -> AsyncGenerator[Named, None]:
-    loop = asyncio.get_running_loop()
+    loop, pid = asyncio.get_running_loop(), os.getpid()
     arrivals: asyncio.Queue[_Arrival | None] = asyncio.Queue()
 
     def deliver(batch: Batch, release: Release) -> None:
@@ -46,21 +49,24 @@ async def iterate_async(start: Start) -> AsyncGenerator[Named, None]:
     running.add_done_callback(lambda _: arrivals.put_nowait(None))
     try:
         while arrival := await arrivals.get():
-            for named in _consume(*arrival):
+            for named in _consume(*arrival, pid):
                 yield named
                 del named
         running.result()
     finally:
-        running.cancel()
-        # Wait for its end. This raises only if our own task is cancelled meanwhile.
-        await asyncio.gather(running, return_exceptions=True)
+        if pid == os.getpid():
+            running.cancel()
+            # Wait for its end. This raises only if our own task is cancelled meanwhile.
+            await asyncio.gather(running, return_exceptions=True)
         while not arrivals.empty():
             arrivals.get_nowait()
 
 
-def _consume(batch: Batch, release: Release) -> Iterator[Named]:
+def _consume(batch: Batch, release: Release, pid: int) -> Iterator[Named]:
     """Yield a batch's tensors without holding on to any."""
     batch.reverse()
     while batch:
         yield batch.pop()
+        if pid != os.getpid():
+            raise OptionError("this stream began before a fork, which it cannot cross; start anew")
     release()

@@ -29,6 +29,7 @@ from .via import resolve_via
 Origin = Sequence[str] | Callable[[Job], Awaitable[Index]]
 """Source strings, or a function that opens something else as an index."""
 _NAME, _SOURCE = attrgetter("entry.name"), attrgetter("entry.source")
+_PLANNED_BYTES = 400  # For each tensor: its target, its slot and its share of the reads.
 
 
 async def run(origin: Origin, options: Options, consumer: Consumer) -> list[str]:
@@ -49,6 +50,7 @@ async def load_index(
     spec, config = options.spec, options.config
 
     def make_ready() -> tuple[Sequence[Target], Plan, TensorDestination]:
+        job.claim_memory(index.files[0].name, len(index.entries) * _PLANNED_BYTES)
         targets = consumer.choose(sharded(index, spec, job.warn), options)
         route = agree_on_route(ranks, index, targets, spec, config) if ranks else None
         mappings = _map_sources(job, index, targets, options)

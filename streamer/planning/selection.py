@@ -2,14 +2,16 @@
 
 import fnmatch
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamer.devices import Device
 from streamer.dtypes import DType, after_cast
-from streamer.errors import OptionError, quote, quote_all
+from streamer.errors import FormatError, OptionError, quote, quote_all
 from streamer.formats.index import Index, TensorEntry
 from streamer.formats.pieces import narrow
 from streamer.runtime.collector import collector_paused, named_tuples
@@ -30,12 +32,13 @@ class Target(NamedTuple):
 
 
 def select(index: Index, spec: LoadSpec) -> Sequence[TensorEntry]:
-    """The entries that `include` and `exclude` leave."""
-    entries = index.entries
+    """The entries that `include` and `exclude` leave. Refuses if an unreadable tensor is left."""
+    entries, unreadable = index.entries, list(index.unreadable)
     if spec.include is not None:
         wanted = _glob_matcher(spec.include)
-        entries = [entry for entry in entries if wanted.match(entry.name)]
-        if index.entries and not entries:
+        entries = [entry for entry in entries if wanted(entry.name)]
+        unreadable = list(filter(wanted, unreadable))
+        if index.entries and not (entries or unreadable):
             raise OptionError(
                 f"include=[{quote_all(list(spec.include))}] matches no tensor of "
                 f"{index.files[0].name}, which has "
@@ -43,7 +46,13 @@ def select(index: Index, spec: LoadSpec) -> Sequence[TensorEntry]:
             )
     if spec.exclude:
         unwanted = _glob_matcher(spec.exclude)
-        entries = [entry for entry in entries if not unwanted.match(entry.name)]
+        entries = [entry for entry in entries if not unwanted(entry.name)]
+        unreadable = [name for name in unreadable if not unwanted(name)]
+    if unreadable:
+        raise FormatError(
+            f"{index.unreadable[unreadable[0]]}, or load without {quote_all(unreadable)} by "
+            "passing exclude="
+        )
     return entries
 
 
@@ -61,9 +70,9 @@ def sharded(index: Index, spec: LoadSpec, warn: Callable[[str], object]) -> Inde
     shard = spec.shard
     if shard is None or not shard.dims:
         return index
-    rules = [(_glob_matcher([glob]), dim) for glob, dim in shard.dims.items()]
+    first_rule, dims = _first_match(list(shard.dims)), list(shard.dims.values())
     names = [entry.name for entry in index.entries]
-    if names and not any(map(_glob_matcher(list(shard.dims)).match, names)):
+    if names and not any(map(_glob_matcher(list(shard.dims)), names)):
         message = (
             f"the shard's dims, {quote_all(list(shard.dims))}, match no tensor of "
             f"{index.files[0].name}, which has {quote_all(names, 3)}; check the patterns"
@@ -74,8 +83,7 @@ def sharded(index: Index, spec: LoadSpec, warn: Callable[[str], object]) -> Inde
         warn(message)
     pieces = {}
     for entry in select(index, spec):
-        dim = next((dim for glob, dim in rules if glob.match(entry.name)), None)
-        if dim is None:
+        if (rule := first_rule(entry.name)) is None or (dim := dims[rule]) is None:
             continue
         if not -len(entry.shape) <= dim < len(entry.shape):
             raise OptionError(
@@ -89,5 +97,38 @@ def sharded(index: Index, spec: LoadSpec, warn: Callable[[str], object]) -> Inde
     return replace(index, entries=[pieces.get(entry.name, entry) for entry in index.entries])
 
 
-def _glob_matcher(patterns: Sequence[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)")
+def _glob_matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    first_match = _first_match(patterns)
+    return lambda name: first_match(name) is not None
+
+
+def _first_match(patterns: Sequence[str]) -> Callable[[str], int | None]:
+    """A function from a name to the number of the first pattern that it matches.
+
+    A list may have a pattern for each tensor. So each pattern is filed under the longest plain text
+    at one of its ends, and a name is tried only against those that it starts or ends with.
+    """
+    exact: dict[str, int] = {}
+    filed: defaultdict[tuple[int, int | None], dict[str, list[int]]] = defaultdict(dict)
+    for number, pattern in enumerate(patterns):
+        head, *rest = re.split(r"[*?\[\]]", pattern)
+        if not rest:
+            exact.setdefault(pattern, number)
+        elif len(head) >= len(rest[-1]):
+            filed[0, len(head)].setdefault(head, []).append(number)
+        else:
+            filed[-len(rest[-1]), None].setdefault(rest[-1], []).append(number)
+
+    @cache
+    def compiled(number: int) -> re.Pattern[str]:
+        return re.compile(fnmatch.translate(patterns[number]))
+
+    def first_match(name: str) -> int | None:
+        first = exact.get(name)
+        for (start, stop), by_text in filed.items():
+            for number in by_text.get(name[start:stop], ()):
+                if (first is None or number < first) and compiled(number).match(name):
+                    first = number
+        return first
+
+    return first_match

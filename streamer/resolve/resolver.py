@@ -57,17 +57,17 @@ async def index_sources(
         return discover(locator.locate(source), spec.variant, job.warn)
 
     if len(sources) > 1:
-        await job.run(job.guard.check_memory, redact(sources[0]), len(sources) * PROBE_BYTES)
+        await job.run(job.claim_memory, redact(sources[0]), len(sources) * PROBE_BYTES)
     files = [file for found in await job.map(find, sources, _CONCURRENCY) for file in found]
     if (more := len(files) - len(sources)) > 1:
-        await job.run(job.guard.check_memory, files[0].location.name, more * PROBE_BYTES)
+        await job.run(job.claim_memory, files[0].location.name, more * PROBE_BYTES)
     opened = await job.map(File.open, files, _CONCURRENCY)
     weights = [file for file in opened if not _is_shard_index(file[1])]
     parts = await job.map(index_one, weights, _CONCURRENCY)
     for location, source in opened:
         if _is_shard_index(source):
             parsed_bytes = 6 * min(source.size, layouts.MAX_INDEX_BYTES)
-            await job.run(job.guard.check_memory, source.name, parsed_bytes)
+            await job.run(job.claim_memory, source.name, parsed_bytes)
             weight_map = await job.run(read_shard_index, source)
             shards = await job.run(_open_siblings, job, location, sorted({*weight_map.values()}))
             indexes = await job.map(index_one, shards.values(), _CONCURRENCY)
@@ -77,6 +77,7 @@ async def index_sources(
     index = parts[0] if len(parts) == 1 else await job.run(_merge, parts)
     for it in index.files:
         log.debug("resolved %r: %d bytes, pinned to the version %s", it.name, it.size, it.version)
+    job.scratch.release()
     log.debug("indexed %d tensors as %s", len(index.entries), index.format)
     return index
 
@@ -98,7 +99,7 @@ def _open_siblings(job: Job, at: Location, paths: Sequence[str]) -> dict[str, Op
     if outside := [path for path in paths if not layouts.stays_inside(path)]:
         raise FormatError(f"{at.name} names {quote_all(outside)}; files must lie within its folder")
     if len(paths) > 1:
-        job.guard.check_memory(at.name, len(paths) * PROBE_BYTES)
+        job.claim_memory(at.name, len(paths) * PROBE_BYTES)
     map_io(job, open_if_present, paths)
     if missing := quote_all([path for path in paths if path not in opened]):
         raise NotFoundError(f"{at.name} names shards that do not exist: {missing}; fetch them")
@@ -179,4 +180,5 @@ def _merge(parts: Sequence[Index]) -> Index:
         checks=[check for part in parts for check in part.checks],
         unchecked=[entry for part in parts for entry in part.unchecked],
         encrypted=all(part.encrypted for part in parts),
+        unreadable={name: why for part in parts for name, why in part.unreadable.items()},
     )

@@ -4,74 +4,118 @@ Each call gets a thread and a uvloop loop of its own. So it works inside a runni
 `fork`, and nothing outlives it.
 """
 
+import asyncio
 import atexit
 import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Generic, TypeVar
 
 import uvloop
 
+from .workers import raise_if_exhausted
+
 T = TypeVar("T")
+
+_LOOP_DESCRIPTORS = 10
 
 
 class Background(Generic[T]):
-    """A coroutine running on its own thread. `on_end` is called there, last of all."""
+    """A coroutine for a thread of its own. `on_end` is called there, last of all.
+
+    Call `start` inside the `try` whose `finally` calls `cancel`, since Ctrl-C may come at any line.
+    """
 
     def __init__(
         self, coroutine: Coroutine[Any, Any, T], on_end: Callable[[], object] = lambda: None
     ) -> None:
-        self._pid = os.getpid()
-        self._loop = uvloop.new_event_loop()
-        self._task = self._loop.create_task(coroutine)
+        self.pid = os.getpid()
+        self._coroutine, self._on_end = coroutine, on_end
+        self._task: asyncio.Task[T] | None = None
+        self._cancelled = False
+        self._begun = threading.Lock()
+        """Taken by the thread, or by a `cancel` that comes first. The taker ends the coroutine."""
         self._outcome: Future[T] = Future()
         self._ended = threading.Event()
-        self._thread = threading.Thread(
-            target=self._drive, args=(on_end,), name="streamer-loop", daemon=True
-        )
-        self._thread.start()
+        self._thread = threading.Thread(target=self._drive, name="streamer-loop", daemon=True)
+
+    def start(self) -> None:
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise_if_exhausted(error)
+            raise
 
     def result(self) -> T:
-        """Wait for the end. Ctrl-C cancels the coroutine and waits for it to clean up."""
-        try:
-            self._ended.wait()
-        finally:
-            self.cancel()
+        self._ended.wait()
         return self._outcome.result()
 
     def cancel(self) -> None:
-        if self._pid != os.getpid() or self._thread is threading.current_thread():
+        """Cancel the coroutine if it still runs, and wait for it to clean up."""
+        if self.pid != os.getpid() or self._thread is threading.current_thread():
             return
-        with suppress(RuntimeError):  # The loop has closed already.
-            self._loop.call_soon_threadsafe(self._task.cancel)
+        if self._begun.acquire(blocking=False):
+            return self._coroutine.close()
+        self._cancelled = True
+        if self._task is not None:
+            with suppress(RuntimeError):  # The loop has closed already.
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
         # The garbage collector may close a stream on one of that stream's own threads.
-        if not threading.current_thread().name.startswith("streamer-") or self._ended.is_set():
+        ours = threading.current_thread().name.startswith("streamer-")
+        if self._thread.is_alive() and (self._ended.is_set() or not ours):
             self._thread.join()
 
-    def _drive(self, on_end: Callable[[], object]) -> None:
+    def _drive(self) -> None:
+        if not self._begun.acquire(blocking=False):
+            return
         _running.add(self)
         try:
-            try:
-                self._outcome.set_result(self._loop.run_until_complete(self._task))
-            except BaseException as error:
-                # The task gives its traceback only to the first that asks, so keep the error.
-                self._outcome.set_exception(error)
-            self._loop.run_until_complete(self._loop.shutdown_asyncgens())
-            self._loop.run_until_complete(self._loop.shutdown_default_executor())
+            self._outcome.set_result(self._run_loop())
+        except BaseException as error:
+            # The task gives its traceback only to the first that asks, so keep the error.
+            self._outcome.set_exception(error)
         finally:
-            self._loop.close()
+            self._coroutine.close()
             _running.discard(self)
             self._ended.set()
-            on_end()
+            self._on_end()
+
+    def _run_loop(self) -> T:
+        with closing(_new_loop()) as loop:
+            try:
+                self._task = loop.create_task(self._coroutine)
+                if self._cancelled:
+                    self._task.cancel()
+                return loop.run_until_complete(self._task)
+            finally:
+                loop.run_until_complete(loop.shutdown_asyncgens())
+                loop.run_until_complete(loop.shutdown_default_executor())
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        # Make sure of its descriptors first, since libuv aborts the process for want of some.
+        with ExitStack() as probes:
+            for _ in range(_LOOP_DESCRIPTORS):
+                probes.callback(os.close, os.eventfd(0))
+        return uvloop.new_event_loop()
+    except OSError as error:
+        raise_if_exhausted(error)
+        raise
 
 
 _running: set[Background[Any]] = set()
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    return Background(coroutine).result()
+    background = Background(coroutine)
+    try:
+        background.start()
+        return background.result()
+    finally:
+        background.cancel()
 
 
 @atexit.register

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+_NO_LIMIT = 1 << 60
 _ROW = re.compile(r"^(\w+):?[ \t]+(\d+)\b", re.MULTILINE)
 _RESIDENT = re.compile(r"\nVm(RSS|HWM):\s+(\d+)")
 
@@ -36,20 +37,23 @@ def cgroups(root: Path = Path("/")) -> Iterator[CgroupMemory]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
-            mount, limit, usage, prefix = "", "memory.max", "memory.current", ""
+            # Above `memory.high`, the kernel slows a process until it seems to hang.
+            mount, limits, usage, prefix = "", ["memory.max", "memory.high"], "memory.current", ""
         elif "memory" in controllers.split(","):
-            mount, limit, usage = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
+            mount, limits, usage = "memory", ["memory.limit_in_bytes"], "memory.usage_in_bytes"
             prefix = "total_"
         else:
             continue
         own = PurePosixPath(path.lstrip("/"))
         for level in (own, *own.parents):
             folder = root / "sys/fs/cgroup" / mount / level
-            most, used = _read(folder / limit).strip(), _read(folder / usage).strip()
-            if most.isdigit() and used.isdigit():
+            texts = (_read(folder / name).strip() for name in limits)
+            # With no limit, v2 says `max`, and v1 gives a number near 2**63.
+            most = min((int(text) for text in texts if text.isdigit()), default=_NO_LIMIT)
+            if most < _NO_LIMIT and (used := _read(folder / usage).strip()).isdigit():
                 stat = _read_table(folder / "memory.stat")
                 cache = sum(stat.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-                yield CgroupMemory(int(most), int(used) - cache)
+                yield CgroupMemory(most, int(used) - cache)
 
 
 def _read(path: str | Path) -> str:

@@ -25,5 +25,5 @@ class Guard:
     def check_memory(self, name: str, nbytes: int) -> None:
         """The file `name` is about to take some `nbytes` of host memory, besides its weights.
 
-        Called on a worker thread. A subclass refuses by raising a `BudgetError`.
+        Called by `Job.claim_memory`. A subclass makes room, or raises a `BudgetError`.
         """

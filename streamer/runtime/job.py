@@ -8,16 +8,17 @@ import sys
 import threading
 import warnings
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, closing, contextmanager, suppress
 from traceback import walk_tb
 from typing import Any, TypeVar, TypeVarTuple
 
 from streamer.config import Config
 from streamer.errors import DeadlineError, StreamerError, StreamerWarning
 
+from .claims import Claim
 from .guard import Guard
 from .meter import Meter
-from .workers import Workers
+from .workers import Workers, raise_if_exhausted
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -39,6 +40,8 @@ class Job:
         self.guard = guard or Guard()
         self.meter = Meter()
         self.warnings: list[str] = []
+        self.scratch = Claim()
+        """What `claim_memory` has claimed. Release it when the stage that takes it has ended."""
         self._workers = Workers()
         self._resources = ExitStack()
         self._shared: dict[object, Any] = {}
@@ -135,6 +138,11 @@ class Job:
         await self.gather(*(worker() for _ in range(min(concurrency, len(numbered)))))
         return [results[number] for number, _ in numbered]
 
+    def claim_memory(self, name: str, nbytes: int) -> None:
+        """Call on a worker thread, before the file `name` takes host memory besides its weights."""
+        self.guard.check_memory(name, nbytes)
+        self.scratch.add(name, nbytes)
+
     def warn(self, message: str) -> None:
         """Tell the caller, from any thread. A daemon passes `warnings` on to its client."""
         self.warnings.append(message)
@@ -221,6 +229,7 @@ class Job:
         except BaseException as error:
             _release_frames(error, until=callers)
             self._failure = None
+            raise_if_exhausted(error)
             raise
 
     def close(self) -> None:
@@ -228,14 +237,21 @@ class Job:
         self._workers.close()
         self._resources.close()
         self._shared.clear()
+        self.scratch.release()
+
+    async def aclose(self) -> None:
+        """`close`, with the cleanups off the loop, since closing a file can take long."""
+        self.stop()
+        with closing(self):
+            if self._workers.started:
+                await self.run(self._resources.close)
 
 
 @asynccontextmanager
 async def open_job(config: Config, guard: Guard | None = None) -> AsyncIterator[Job]:
     """A job that keeps its deadline and leaves nothing behind, however the body ends."""
-    with closing(Job(config, guard)) as job:
-        async with job.running():
-            yield job
+    async with aclosing(Job(config, guard)) as job, job.running():
+        yield job
 
 
 def _release_frames(error: BaseException | None, until: BaseException | None = None) -> None:

@@ -1,5 +1,6 @@
 """Threads for the blocking work of one load."""
 
+import errno
 import queue
 import threading
 from collections.abc import Callable
@@ -7,15 +8,26 @@ from collections.abc import Callable
 from streamer.errors import BudgetError
 
 
+def raise_if_exhausted(error: BaseException) -> None:
+    """Raise `BudgetError` in place of an error that says no descriptor or thread is left."""
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        raise BudgetError(
+            f"no file descriptor is left ({error.strerror}); close some, or raise `ulimit -n`"
+        ) from error
+    if isinstance(error, RuntimeError) and str(error) == "can't start new thread":
+        raise BudgetError(
+            f"cannot start a thread beside {threading.active_count()} others; "
+            "lower Config.readers, or raise the limit on processes or memory"
+        ) from error
+
+
 def start_thread(work: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=work, name="streamer-worker", daemon=True)
     try:
         thread.start()
     except RuntimeError as error:
-        raise BudgetError(
-            f"cannot start a thread beside {threading.active_count()} others ({error}); "
-            "lower Config.readers, or raise the limit on processes or memory"
-        ) from None
+        raise_if_exhausted(error)
+        raise
     return thread
 
 
@@ -31,6 +43,10 @@ class Workers:
         self._tasks = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
         self._threads: list[threading.Thread] = []
+
+    @property
+    def started(self) -> bool:
+        return bool(self._threads)
 
     def submit(self, task: Callable[[], Callable[[], None]]) -> None:
         """Run `task`, then the function it returns, which announces its end."""

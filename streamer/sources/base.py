@@ -62,6 +62,8 @@ class Source(ABC):
     size: int
     version: str | None
     """Differs whenever the file or its bytes do. `None` if the store cannot tell."""
+    weak_version: bool = False
+    """`version` rests on a time and a size, so other bytes could have the same one."""
     head: bytes = b""
     """The first `PROBE_BYTES` bytes: set it to `self.read(0, min(self.size, PROBE_BYTES))`."""
     remote: bool = False

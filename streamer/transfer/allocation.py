@@ -11,14 +11,14 @@ from streamer.devices import HOST
 from streamer.devices.base import Device, Shaped
 from streamer.devices.memory import Memory
 from streamer.dtypes import UINT8
-from streamer.errors import BudgetError
 from streamer.planning.blocks import SLAB_BYTES, Block
 from streamer.planning.plan import Plan
 from streamer.planning.reads import CopyOp
 from streamer.planning.sizing import most_read_ahead
+from streamer.runtime.claims import Claim, shortage
 from streamer.runtime.job import Job
 from streamer.runtime.meter import Gauge
-from streamer.units import MiB, format_size
+from streamer.units import MiB
 
 from .destination import Destination
 from .tracker import BlockTracker
@@ -41,27 +41,36 @@ def watch_gpus(job: Job, blocks: Sequence[Block]) -> None:
         job.meter.gpu = Gauge(lambda: sum(gpu.used() for gpu in gpus.values()))
 
 
-def require_room(job: Job, plan: Plan, destination: Destination) -> None:
-    """Refuse up front what would otherwise end in the OOM killer."""
-    blocks = [block for block in plan.blocks if block.mapping is None]
-    if not blocks:
+def require_room(job: Job, plan: Plan, destination: Destination, claim: Claim) -> None:
+    """Refuse up front what would otherwise end in the OOM killer, and claim the host's part."""
+    job.scratch.release()
+    if not plan.blocks:
         return
+    name = plan.blocks[0].slots[0].entry.source.name
+    blocks = [block for block in plan.blocks if block.mapping is None]
     watch_gpus(job, blocks)
-    sizes = _sizes_by_device(() if destination.has_memory else blocks)
-    for device in sorted({HOST, *sizes}, key=attrgetter("is_host")):
-        each, available = sizes.get(device, []), device.available()
-        needed = sum(each)
-        if destination.bounded and each:
-            needed = min(needed, most_read_ahead(plan.config) + SLAB_BYTES + max(each))
-        if device is HOST and needed <= available:  # Planning a hopeless load would take long.
-            needed += _staging_bytes(plan)
-        if needed > available:
-            name = blocks[0].slots[0].entry.source.name if sizes else "staging"
-            raise BudgetError(
-                f"{name} needs {format_size(needed)} ({needed} bytes) on {device.name}, which has "
-                f"{format_size(available)} available; free memory, or load less with include, "
-                "exclude or a narrower dtype"
-            )
+    needed: dict[Device, int] = {HOST: 0}
+    needed |= {
+        device: _most_at_once(sizes, plan, destination)
+        for device, sizes in _sizes_by_device(blocks).items()
+    }
+    on_host = needed.pop(HOST)
+    if destination.has_memory:
+        claim.add_granted(on_host)
+    else:
+        for device, nbytes in needed.items():
+            if nbytes > (available := device.available()):
+                raise shortage(name, nbytes, device.name, available)
+        claim.add(name, on_host)
+    # Only now, since planning the reads of a hopeless load would take long.
+    tensors = sum(len(block.slots) for block in plan.blocks)
+    claim.add(f"besides its weights, {name}", tensors * destination.tensor_bytes)
+    claim.add(f"for staging, {name}", _staging_bytes(plan))
+
+
+def _most_at_once(sizes: Sequence[int], plan: Plan, destination: Destination) -> int:
+    window = most_read_ahead(plan.config) + SLAB_BYTES + max(sizes)
+    return min(sum(sizes), window) if destination.bounded else sum(sizes)
 
 
 def _staging_bytes(plan: Plan) -> int:

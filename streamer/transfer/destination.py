@@ -21,6 +21,8 @@ class Destination:
     """The blocks count towards the job's progress, which blocks of raw bytes do not."""
     has_memory = False
     """`memory_for` gives the blocks their memory, and the destination has made sure of room."""
+    tensor_bytes = 0
+    """The host memory that it takes for each tensor, besides the tensor's bytes."""
     prefault: Prefault | None = None
 
     def memory_for(self, block: Block) -> Memory:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from streamer.planning.plan import Plan
+from streamer.runtime.claims import Claim
 from streamer.runtime.job import Job
 
 from .allocation import Allocator, require_room
@@ -20,7 +21,9 @@ async def execute(
     job: Job, plan: Plan, destination: Destination, exchange: Exchange | None = None
 ) -> None:
     """Fill every block of a plan, and give each to `destination` as it completes."""
-    tracker, allocator = await job.run(_prepare, job, plan, destination)
+    claim = Claim()
+    job.add_cleanup(claim.release)
+    tracker, allocator = await job.run(_prepare, job, plan, destination, claim)
 
     async def fill() -> None:
         if plan.route is not None:
@@ -46,12 +49,16 @@ async def execute(
     except BaseException:
         await job.run(allocator.discard)
         raise
+    finally:
+        claim.release()
 
 
-def _prepare(job: Job, plan: Plan, destination: Destination) -> tuple[BlockTracker, Allocator]:
-    require_room(job, plan, destination)
+def _prepare(
+    job: Job, plan: Plan, destination: Destination, claim: Claim
+) -> tuple[BlockTracker, Allocator]:
+    require_room(job, plan, destination, claim)
     sizing, reads = plan.reads
-    tracker = BlockTracker(job, plan, destination)
+    tracker = BlockTracker(job, plan, destination, claim)
     log.debug(
         "planned %d blocks (%d gathered, %d mapped), %d checksums and %d reads, with %s",
         len(plan.blocks),

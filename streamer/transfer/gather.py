@@ -133,6 +133,7 @@ class Gatherer(Destination):
         for op in self._route.ops_in(bundle, self._ops):
             by_device[self._blocks[op.block].device].append(op)
             filled[op.block] += op.region.nbytes
+        self._tracker.make_room(filled)
         self._allocator.allocate(filled)
         for device, ops in by_device.items():
             memory = [self._allocator.memory_of(op.block)[op.allocation] for op in ops]

@@ -8,6 +8,7 @@ from itertools import accumulate
 from streamer.planning.blocks import Block
 from streamer.planning.plan import Plan
 from streamer.planning.reads import Chunk, RangeRead
+from streamer.runtime.claims import Claim
 from streamer.runtime.job import Job
 
 from .destination import Destination
@@ -16,9 +17,9 @@ from .destination import Destination
 class BlockTracker:
     """A block is needed once a chunk that fills it may start, and complete when no byte is due."""
 
-    def __init__(self, job: Job, plan: Plan, destination: Destination) -> None:
+    def __init__(self, job: Job, plan: Plan, destination: Destination, claim: Claim) -> None:
         sizing, reads = plan.reads
-        self._job = job
+        self._job, self._claim = job, claim
         self._blocks = blocks = plan.blocks
         self.to_fill = sum(block.mapping is None for block in blocks)
         """How many blocks are not mapped. They are the first ones."""
@@ -29,6 +30,7 @@ class BlockTracker:
         self._sizes = [block.fresh_bytes for block in blocks] if self._bounded else []
         self._bytes_before = [0, *accumulate(self._sizes)]
         self._opened_by = _opened_by(len(blocks), reads) if self._bounded else []
+        self._on_host = any(block.device.is_host for block in blocks[: self.to_fill])
         self._completed_bytes = self._released_bytes = 0
         self._lock = threading.Lock()
         self._released = threading.Condition()
@@ -46,7 +48,15 @@ class BlockTracker:
         """
         if self._bounded and chunk.filled:
             self._wait(lambda: self._in_window(min(chunk.filled)))
+        if self._on_host:
+            self.make_room(chunk.filled)
         self._job.raise_if_cancelled()
+
+    def make_room(self, filled: Mapping[int, int]) -> None:
+        """Wait until there is host memory for these bytes, which `advance` must then count."""
+        if nbytes := self._host_bytes(filled):
+            name = self._blocks[min(filled)].slots[0].entry.source.name
+            self._claim.before_taking(name, nbytes, self._job.sleep)
 
     def is_needed(self, number: int) -> bool:
         return not self._bounded or self._in_window(self._opened_by[number])
@@ -61,6 +71,8 @@ class BlockTracker:
     def advance(self, arrivals: Sequence[Mapping[int, int]]) -> None:
         """Count bytes that have reached their blocks, given by the blocks' numbers."""
         due, total = self._due, 0
+        if self._on_host:
+            self._claim.taken(sum(map(self._host_bytes, arrivals)), for_good=not self._bounded)
         with self._lock:
             for filled in arrivals:
                 for number, nbytes in filled.items():
@@ -106,6 +118,15 @@ class BlockTracker:
         self._complete.put(None)
         with self._released:
             self._released.notify_all()
+
+    def _host_bytes(self, filled: Mapping[int, int]) -> int:
+        """The fresh host memory that these stored bytes take. A cast changes their size."""
+        pairs = ((self._blocks[number], nbytes) for number, nbytes in filled.items() if nbytes)
+        return sum(
+            nbytes * block.nbytes // block.stored_bytes
+            for block, nbytes in pairs
+            if block.device.is_host and block.mapping is None and not block.into
+        )
 
     def _in_window(self, number: int) -> bool:
         return self._bytes_before[number] - self._released_bytes < self._read_ahead

@@ -55,7 +55,7 @@ def read_members(job: Job, source: Source) -> dict[bytes, ZipMember]:
     tail = source.read(start, source.size - start)
     try:
         count, length, offset = _parse_end(source, tail, start)
-        job.guard.check_memory(source.name, length + count * parsing.PARSED_TENSOR_BYTES)
+        job.claim_memory(source.name, length + count * parsing.PARSED_TENSOR_BYTES)
         table = source.read(offset, min(length, start - offset)) if offset < start else b""
         table += tail[max(0, offset - start) : max(0, offset + length - start)]
         with collector_paused():

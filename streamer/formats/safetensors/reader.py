@@ -44,7 +44,7 @@ def read_index(source: Source, context: Context) -> Index:
         raise _invalid(source, f"its header claims {length} bytes, above {MAX_HEADER_BYTES}")
     if 8 + length > source.size:
         raise truncated(source, 8 + length)
-    context.job.guard.check_memory(source.name, 12 * length)  # About 10 times, once parsed.
+    context.job.claim_memory(source.name, 12 * length)  # About 10 times, once parsed.
     header = source.read(8, length)
     if length > 2 * _MAX_CONTAINERS:  # An empty list takes 3 bytes here, and 64 once parsed.
         count = header.count(b"[") + header.count(b"{")

@@ -104,7 +104,7 @@ def _key(job: Job, source: Source, key: str | bytes, derivation: Derivation | No
         job.raise_if_cancelled()
         if (derivation, passphrase) not in known:
             if not known:  # Later ones use the same memory again.
-                job.guard.check_memory(source.name, memory)
+                job.claim_memory(source.name, memory)
             try:
                 raw = nacl.pwhash.argon2id.kdf(KEY_BYTES, passphrase, salt, passes, memory)
             except nacl.exceptions.RuntimeError:

@@ -95,7 +95,7 @@ def _read_rows(job: Job, source: Source) -> tuple[list[Row], bool]:
     end = FILE_HEADER.size + length
     if end > source.size:
         raise truncated(source, end)
-    job.guard.check_memory(source.name, length + count * PARSED_TENSOR_BYTES)
+    job.claim_memory(source.name, length + count * PARSED_TENSOR_BYTES)
     try:
         try:  # Most of the index is padding, so the bytes at hand are usually enough.
             rows = _parse_rows(job, source.head[:end], count, flags)

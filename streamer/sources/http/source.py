@@ -82,6 +82,7 @@ class HttpSource(RemoteSource):
         identity = f"{endpoint.identity}\n{validator}\n{self.size}\n{self._target}"
         digest = hashlib.sha256(identity.encode(errors="replace") + self.head)
         self.version = digest.hexdigest() if validator else None
+        self.weak_version = self._final_url is not None
 
     @contextmanager
     def request(
