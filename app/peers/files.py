@@ -9,7 +9,6 @@ from streamer.errors import FormatError, quote
 from streamer.formats.safetensors import header
 from streamer.regions import Placed, StridedRegion, is_row_major, to_row_major
 from streamer.resident.table import decode_table
-from streamer.runtime.collector import collector_paused
 from streamer.units import align
 
 
@@ -40,21 +39,20 @@ class File:
 def as_safetensors(table: bytes) -> File:
     """The format has no ties and no strides, so each name gets its own values, in order."""
     parts: list[Run | StridedRegion] = []
-    with collector_paused():
-        rows = sorted(decode_table(table), key=lambda row: -row[1].itemsize)  # The header's order.
-        for name, dtype, shape, *_ in rows:
-            if header.refusal(name, dtype, shape):
-                raise FormatError(
-                    f"safetensors cannot hold {quote(name)}, a {dtype.name} {list(shape)}; "
-                    "load the model with that tensor excluded"
-                )
-        text, _ = header.encode([row[:3] for row in rows], {}, ensure_ascii=True)
-        for part in map(_part_for, rows):
-            last = parts[-1] if parts else None
-            if isinstance(last, Run) and isinstance(part, Run) and sum(last) == part.start:
-                parts[-1] = Run(last.start, last.nbytes + part.nbytes)
-            elif part.nbytes:
-                parts.append(part)
+    rows = sorted(decode_table(table), key=lambda row: -row[1].itemsize)  # The header's order.
+    for name, dtype, shape, *_ in rows:
+        if header.refusal(name, dtype, shape):
+            raise FormatError(
+                f"safetensors cannot hold {quote(name)}, a {dtype.name} {list(shape)}; "
+                "load the model with that tensor excluded"
+            )
+    text, _ = header.encode([row[:3] for row in rows], {}, ensure_ascii=True)
+    for part in map(_part_for, rows):
+        last = parts[-1] if parts else None
+        if isinstance(last, Run) and isinstance(part, Run) and sum(last) == part.start:
+            parts[-1] = Run(last.start, last.nbytes + part.nbytes)
+        elif part.nbytes:
+            parts.append(part)
     return File([header.framed(text, align(len(text), 8)), *parts])
 
 

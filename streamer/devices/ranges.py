@@ -12,8 +12,6 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from streamer.runtime.collector import collector_paused
-
 Numbers = npt.NDArray[np.int64]
 
 _MANY = 256
@@ -29,7 +27,7 @@ def making_tensors(count: int) -> Iterator[None]:
     if count < _MANY:
         yield
         return
-    with _turn, collector_paused():
+    with _turn:
         yield
 
 

@@ -10,7 +10,6 @@ from streamer.formats.index import Index, TensorEntry
 from streamer.planning.partition import RangeRequest
 from streamer.planning.route import Route, number_sources, plan_route, range_requests
 from streamer.planning.selection import Target
-from streamer.runtime.collector import collector_paused
 from streamer.sources.base import Source
 from streamer.spec import LoadSpec
 
@@ -40,8 +39,7 @@ def agree_on_route(
     """`index` is the whole model's, before any piece is cut. Every rank raises, or none."""
     numbers = number_sources(index.entries, index.checks)
     _require_agreement(ranks, index, targets, spec, config, numbers)
-    with collector_paused():
-        mine = range_requests(targets, numbers)
+    mine = range_requests(targets, numbers)
     shared = ranks.all_gather(json.dumps(mine).encode())
     parsed = {text: [RangeRequest(*row) for row in json.loads(text)] for text in set(shared)}
     return plan_route(numbers, [parsed[text] for text in shared], ranks.rank, index.checks, config)

@@ -1,12 +1,15 @@
 """What a checkpoint holds and where. Formats validate these; later stages trust them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from itertools import repeat
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from streamer.dtypes import DType
 from streamer.regions import View
 from streamer.sources.base import Source
+
+Row = TypeVar("Row", bound=tuple[Any, ...])
 
 
 class TensorEntry(NamedTuple):
@@ -73,3 +76,11 @@ class Index:
     @property
     def verified(self) -> bool:
         return bool(self.checks) and not self.unchecked
+
+
+def named_tuples(kind: type[Row], *columns: Iterable[object]) -> list[Row]:
+    """One for each row of the shortest column. Give every field, even those with defaults.
+
+    A named tuple's own constructor is a Python function, and takes three times as long.
+    """
+    return list(map(tuple.__new__, repeat(kind), zip(*columns, strict=False)))

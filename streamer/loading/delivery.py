@@ -16,7 +16,6 @@ from streamer.formats.index import Index
 from streamer.planning.blocks import Block
 from streamer.planning.overlap import overlapping
 from streamer.planning.selection import Target, targets_for
-from streamer.runtime.collector import collector_paused
 from streamer.transfer.destination import Destination, Release
 from streamer.units import MiB, batches
 
@@ -46,7 +45,9 @@ class Consumer:
 class TensorDestination(Destination):
     """Makes tensors of each block, and applies the caller's transform to them."""
 
-    tensor_bytes = 1024  # A tensor's Python and C++ objects, its storage's, and its place in a dict.
+    tensor_bytes = (
+        1024  # A tensor's and its storage's objects, and its place in a dict.
+    )
 
     def __init__(self, targets: Sequence[Target], options: Options, consumer: Consumer) -> None:
         for dtype in set(map(_SECOND, targets)):
@@ -107,8 +108,7 @@ def _tensors_of(block: Block, memory: list[Any]) -> Batch:
     if block.starts and len(block.slots) == 1 and not block.has_views:
         entry, dtype, _, _ = block.slots[0]
         return [(entry.name, memory[0].view(to_torch(dtype)).resize_(entry.shape))]
-    with collector_paused():
-        if block.starts:
-            storages = dict(zip(block.starts, memory, strict=True))
-            return tensors_from_storages(storages, block.placed())
-        return tensors_from_block(memory[0], block.placed())
+    if block.starts:
+        storages = dict(zip(block.starts, memory, strict=True))
+        return tensors_from_storages(storages, block.placed())
+    return tensors_from_block(memory[0], block.placed())

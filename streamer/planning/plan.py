@@ -11,7 +11,6 @@ from operator import attrgetter
 from streamer.config import Config
 from streamer.devices.memory import Memory
 from streamer.formats.index import Checksum
-from streamer.runtime.collector import collector_paused
 from streamer.sources.base import Source
 
 from .blocks import Block, lay_out, lay_out_mapped
@@ -43,10 +42,9 @@ class Plan:
         """The reads, and the readers and buffers that they get."""
         direct = {number: block for number, block in enumerate(self.blocks) if block.is_read}
         cores = len(os.sched_getaffinity(0))
-        with collector_paused():
-            sizing = size_for(direct.values(), self.checks, self.config, cores)
-            reads = plan_reads(direct, self.checks, sizing.read_bytes, sizing.chunk_bytes)
-            return fitted(sizing, reads), reads
+        sizing = size_for(direct.values(), self.checks, self.config, cores)
+        reads = plan_reads(direct, self.checks, sizing.read_bytes, sizing.chunk_bytes)
+        return fitted(sizing, reads), reads
 
 
 def make_plan(
@@ -63,23 +61,22 @@ def make_plan(
 
     `slabs` lets small tensors on the host share an allocation, and `gpu_slabs` those on a GPU.
     """
-    with collector_paused():
-        mapped: list[Block] = []
-        if mappings:
-            mapped, targets = lay_out_mapped(targets, mappings, slabs=slabs)
-        if mapped:  # No read passes over mapped bytes, so every checksum has to be asked for.
-            checks = [check._replace(always=True) for check in checks]
-        if route is None and (any(map(_PIECES, targets)) or (checks and _read_twice(targets))):
-            sources = number_sources([target.entry for target in targets], checks)
-            requests = range_requests(targets, sources)
-            if any(map(_PIECES, targets)) or are_aligned(requests):
-                route = plan_route(sources, [requests], 0, checks, config)
-        gathered: list[Block] = []
-        if route is not None:
-            carried, targets = route.split(targets)
-            blocks = lay_out(carried, slabs=slabs, gpu_slabs=gpu_slabs)
-            gathered, checks = [replace(block, gathered=True) for block in blocks], ()
-        direct = lay_out(targets, slabs=slabs, gpu_slabs=gpu_slabs)
+    mapped: list[Block] = []
+    if mappings:
+        mapped, targets = lay_out_mapped(targets, mappings, slabs=slabs)
+    if mapped:  # No read passes over mapped bytes, so every checksum has to be asked for.
+        checks = [check._replace(always=True) for check in checks]
+    if route is None and (any(map(_PIECES, targets)) or (checks and _read_twice(targets))):
+        sources = number_sources([target.entry for target in targets], checks)
+        requests = range_requests(targets, sources)
+        if any(map(_PIECES, targets)) or are_aligned(requests):
+            route = plan_route(sources, [requests], 0, checks, config)
+    gathered: list[Block] = []
+    if route is not None:
+        carried, targets = route.split(targets)
+        blocks = lay_out(carried, slabs=slabs, gpu_slabs=gpu_slabs)
+        gathered, checks = [replace(block, gathered=True) for block in blocks], ()
+    direct = lay_out(targets, slabs=slabs, gpu_slabs=gpu_slabs)
     return Plan(config, [*gathered, *direct, *mapped], checks, route)
 
 

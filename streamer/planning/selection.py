@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from streamer.devices import Device
 from streamer.dtypes import DType, after_cast
 from streamer.errors import FormatError, OptionError, quote, quote_all
-from streamer.formats.index import Index, TensorEntry
+from streamer.formats.index import Index, TensorEntry, named_tuples
 from streamer.formats.pieces import narrow
-from streamer.runtime.collector import collector_paused, named_tuples
 from streamer.spec import LoadSpec, chunk
 
 if TYPE_CHECKING:
@@ -57,12 +56,11 @@ def select(index: Index, spec: LoadSpec) -> Sequence[TensorEntry]:
 
 
 def targets_for(index: Index, spec: LoadSpec, device: Device) -> list[Target]:
-    with collector_paused():
-        entries = select(index, spec)
-        dtypes = [entry.dtype for entry in entries]
-        if spec.dtype is not None:
-            dtypes = [after_cast(dtype, spec.dtype) for dtype in dtypes]
-        return named_tuples(Target, entries, dtypes, repeat(device), repeat(None))
+    entries = select(index, spec)
+    dtypes = [entry.dtype for entry in entries]
+    if spec.dtype is not None:
+        dtypes = [after_cast(dtype, spec.dtype) for dtype in dtypes]
+    return named_tuples(Target, entries, dtypes, repeat(device), repeat(None))
 
 
 def sharded(index: Index, spec: LoadSpec, warn: Callable[[str], object]) -> Index:

@@ -8,7 +8,6 @@ from streamer.devices.tensors import tensors_from_block
 from streamer.errors import DeviceError
 from streamer.formats.index import Index, TensorEntry
 from streamer.protocol.attach import Grant, Manifest
-from streamer.runtime.collector import collector_paused
 from streamer.runtime.job import Job
 from streamer.sources.local import FileSource
 
@@ -49,8 +48,7 @@ def map_grant(grant: Grant) -> dict[str, torch.Tensor]:
         block = _source(grant).map()
     finally:
         grant.close_descriptor()
-    with collector_paused():
-        return dict(tensors_from_block(block, decode_table(grant.table)))
+    return dict(tensors_from_block(block, decode_table(grant.table)))
 
 
 async def index_grant(job: Job, grant: Grant) -> Index:
@@ -61,11 +59,10 @@ async def index_grant(job: Job, grant: Grant) -> Index:
 
 def _index(grant: Grant) -> Index:
     source = _source(grant)
-    with collector_paused():
-        entries = [
-            TensorEntry(name, dtype, shape, source, start, nbytes, view)
-            for name, dtype, shape, start, nbytes, view in decode_table(grant.table)
-        ]
+    entries = [
+        TensorEntry(name, dtype, shape, source, start, nbytes, view)
+        for name, dtype, shape, start, nbytes, view in decode_table(grant.table)
+    ]
     return Index(entries, [source], "resident")
 
 

@@ -15,7 +15,6 @@ from streamer.formats.index import Index
 from streamer.planning.blocks import Block, raw_block
 from streamer.planning.plan import Plan, make_plan
 from streamer.planning.selection import targets_for
-from streamer.runtime.collector import collector_paused
 from streamer.runtime.job import Job, Stopped
 from streamer.sources.base import Source
 from streamer.spec import LoadSpec
@@ -64,22 +63,20 @@ def model_id(index: Index, spec: LoadSpec, device: str) -> str:
 
 
 def layout_for(index: Index, spec: LoadSpec, device: Device, config: Config) -> Layout:
-    with collector_paused():
-        plan = make_plan(targets_for(index, spec, device), index.checks, config, gpu_slabs=True)
-        size = 0
-        for block in plan.blocks:
-            block.start, size = size, size + align(block.nbytes, _ALIGNMENT)
-        return Layout(
-            plan,
-            size,
-            tensor_bytes=sum(n for b in plan.blocks for _, n in {slot[2:] for slot in b.slots}),
-            tensors=sum(len(block.slots) for block in plan.blocks),
-        )
+    plan = make_plan(targets_for(index, spec, device), index.checks, config, gpu_slabs=True)
+    size = 0
+    for block in plan.blocks:
+        block.start, size = size, size + align(block.nbytes, _ALIGNMENT)
+    return Layout(
+        plan,
+        size,
+        tensor_bytes=sum(n for b in plan.blocks for _, n in {slot[2:] for slot in b.slots}),
+        tensors=sum(len(block.slots) for block in plan.blocks),
+    )
 
 
 def table_of(layout: Layout) -> bytes:
-    with collector_paused():
-        return encode_table(row for block in layout.plan.blocks for row in block.placed())
+    return encode_table(row for block in layout.plan.blocks for row in block.placed())
 
 
 def new_segment(device: Device, nbytes: int) -> Segment:

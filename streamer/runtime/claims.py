@@ -68,7 +68,7 @@ class Claim:
         """Wait until `nbytes` may be filled, or raise `BudgetError`. Call `taken` once they are.
 
         Near the end of memory, only half of what is spare is filled at once, in case another
-        process is doing the same. The wait is limited, since earlier bytes may be waiting for these.
+        process is doing the same. The wait is limited, since other bytes may be waiting for these.
         """
         for pauses_left in reversed(range(_MOST_PAUSES)):
             with _lock:

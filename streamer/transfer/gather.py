@@ -13,7 +13,6 @@ from streamer.planning.blocks import Block, raw_block
 from streamer.planning.partition import Bundle, bundle_size
 from streamer.planning.plan import Plan
 from streamer.planning.sizing import most_read_ahead
-from streamer.runtime.collector import collector_paused
 from streamer.runtime.job import Job
 from streamer.units import power_of_two_above
 
@@ -60,12 +59,11 @@ class Gatherer(Destination):
         self._arrivals = queue.SimpleQueue()
         self._early: dict[int, tuple[Memory, Release]] = {}
         sources = list(route.sources)
-        with collector_paused():
-            self._ops = route.gather_ops(plan.blocks)
-            blocks = [
-                raw_block(device, [(sources[n], a, b - a, at) for n, a, b, at in bundle])
-                for bundle in route.assignments[route.rank].bundles
-            ]
+        self._ops = route.gather_ops(plan.blocks)
+        blocks = [
+            raw_block(device, [(sources[n], a, b - a, at) for n, a, b, at in bundle])
+            for bundle in route.assignments[route.rank].bundles
+        ]
         self.bundles = Plan(route.reading_config(plan.config), blocks, route.checks)
         for each in {block.device for block in gathered if block.into}:
             each.follow_caller()  # Memory that is filled in place may still be in use.

@@ -14,7 +14,6 @@ from streamer.errors import FormatError, quote
 from streamer.formats import parsing
 from streamer.formats.decoded import DecodedSource, Frame
 from streamer.formats.parsing import MAX_TENSORS, Cursor, read_spans, require_limit, take
-from streamer.runtime.collector import collector_paused
 from streamer.runtime.job import Job
 from streamer.sources.base import Reader, Source
 from streamer.units import PAGE, KiB, MiB, align
@@ -58,8 +57,7 @@ def read_members(job: Job, source: Source) -> dict[bytes, ZipMember]:
         job.claim_memory(source.name, length + count * parsing.PARSED_TENSOR_BYTES)
         table = source.read(offset, min(length, start - offset)) if offset < start else b""
         table += tail[max(0, offset - start) : max(0, offset + length - start)]
-        with collector_paused():
-            members = sorted(_parse_members(job, source, table, count), key=attrgetter("header"))
+        members = sorted(_parse_members(job, source, table, count), key=attrgetter("header"))
     except struct.error:
         raise invalid(source, "its zip directory is damaged") from None
     ends = [*(member.header for member in members[1:]), offset][: len(members)]

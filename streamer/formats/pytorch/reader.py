@@ -16,7 +16,6 @@ from streamer.formats.parsing import (
     require_limit,
     truncated,
 )
-from streamer.runtime.collector import collector_paused
 from streamer.runtime.job import Job
 from streamer.sources.base import Source
 from streamer.units import MiB
@@ -78,19 +77,18 @@ def _read_zip(job: Job, source: Source, verify: bool) -> Index:
     if order not in (b"little", b"big"):
         raise invalid(source, f"its byte order is {quote(order)}")
     vocabulary = Vocabulary(job, source)
-    with collector_paused():
-        tensors = flatten(unpickle(pickled, 0, vocabulary)[0], vocabulary, len(pickled))
-        stored = {key: member_of(storage) for key, storage in vocabulary.storages.items()}
-        entries = _entries(tensors, {key: (it.source, it.start) for key, it in stored.items()})
-        # torch may only have left room for the storages, as for a GPU to fill: none has a CRC.
-        skipped = has_crcs and {member.crc for member in stored.values() if member.size} == {0}
-        checks: dict[str, Checksum] = {}
-        for name, tensor in tensors.items() if verify and not skipped else ():
-            member = stored[key := tensor.storage.key]
-            if key not in checks and (member.crc or has_crcs):
-                span = (member.source, member.start, member.start + member.size)
-                crc = member.crc.to_bytes(4, "big")
-                checks[key] = Checksum(*span, "CRC-32", Crc32, crc, f"tensor {quote(name)}")
+    tensors = flatten(unpickle(pickled, 0, vocabulary)[0], vocabulary, len(pickled))
+    stored = {key: member_of(storage) for key, storage in vocabulary.storages.items()}
+    entries = _entries(tensors, {key: (it.source, it.start) for key, it in stored.items()})
+    # torch may only have left room for the storages, as for a GPU to fill: none has a CRC.
+    skipped = has_crcs and {member.crc for member in stored.values() if member.size} == {0}
+    checks: dict[str, Checksum] = {}
+    for name, tensor in tensors.items() if verify and not skipped else ():
+        member = stored[key := tensor.storage.key]
+        if key not in checks and (member.crc or has_crcs):
+            span = (member.source, member.start, member.start + member.size)
+            crc = member.crc.to_bytes(4, "big")
+            checks[key] = Checksum(*span, "CRC-32", Crc32, crc, f"tensor {quote(name)}")
     if skipped:
         job.warn(
             f"{source.name} was saved without its data (torch's skip_data), so its tensors are "
@@ -130,9 +128,8 @@ def _read_legacy(job: Job, source: Source) -> Index:
         raise truncated(source, position)
     if position < source.size:
         raise invalid(source, f"{source.size - position} extra bytes follow its last storage")
-    with collector_paused():
-        tensors = flatten(root, vocabulary, end)
-        index = Index(_entries(tensors, places), [source], "torch-legacy")
+    tensors = flatten(root, vocabulary, end)
+    index = Index(_entries(tensors, places), [source], "torch-legacy")
     return _with_fixups(job, index, tensors, swap=False)
 
 
@@ -141,7 +138,7 @@ def _read_pickles(job: Job, source: Source) -> tuple[list[Any], int, Vocabulary]
     data = source.head
     while True:
         values, position, vocabulary = [], 0, Vocabulary(job, source)
-        with suppress(UnfinishedError), collector_paused():
+        with suppress(UnfinishedError):
             for _ in range(5):
                 value, position = unpickle(data, position, vocabulary)
                 values.append(value)

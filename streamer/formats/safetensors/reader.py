@@ -9,9 +9,8 @@ from typing import Any
 
 from streamer.dtypes import DTYPES
 from streamer.errors import FormatError, quote
-from streamer.formats.index import Index, TensorEntry
+from streamer.formats.index import Index, TensorEntry, named_tuples
 from streamer.formats.parsing import MAX_TENSORS, Context, is_shape, require_limit, truncated
-from streamer.runtime.collector import collector_paused, named_tuples
 from streamer.sources.base import Source
 
 from . import checksums
@@ -49,8 +48,7 @@ def read_index(source: Source, context: Context) -> Index:
     if length > 2 * _MAX_CONTAINERS:  # An empty list takes 3 bytes here, and 64 once parsed.
         count = header.count(b"[") + header.count(b"{")
         require_limit(source, "its header's count of lists and objects", count, _MAX_CONTAINERS)
-    with collector_paused():
-        metadata, entries = _compact(source, header) or _any_json(source, header)
+    metadata, entries = _compact(source, header) or _any_json(source, header)
     # Take them out of the metadata, or `convert` would save them again beside other tensors.
     value = metadata.pop(checksums.KEY, "")
     checks = checksums.checks_for(source, value, entries) if context.verify else ()

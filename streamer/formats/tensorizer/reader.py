@@ -21,7 +21,6 @@ from streamer.formats.parsing import (
     require_limit,
     truncated,
 )
-from streamer.runtime.collector import collector_paused
 from streamer.runtime.job import Job
 from streamer.sources.base import Source
 from streamer.units import KiB, MiB
@@ -60,19 +59,18 @@ def read_index(source: Source, context: Context) -> Index:
             raise OptionError(f"{source.name} is encrypted; give its passphrase or raw key as key")
     zeros, used = DecodedSource(job, plain, (), sum(map(_plain_bytes, meta))), 0
     entries, checks = [], []
-    with collector_paused():
-        for row in rows:
-            place = plain, starts[row.name], row.nbytes
-            if not row.nbytes and 0 not in row.shape:  # A meta tensor loads as zeros.
-                place = zeros, used, _plain_bytes(row)
-                used += place[2]
-            entries.append(TensorEntry(row.name, row.dtype, row.shape, *place))
-        for row in rows if context.verify else ():
-            header, subject = found[row.name], f"tensor {quote(row.name)}"
-            span = plain, starts[row.name], starts[row.name] + row.nbytes
-            for kind, digest in header.digests.items():
-                name, make = _HASHES[kind]
-                checks.append(Checksum(*span, name, partial(make, header.hashed), digest, subject))
+    for row in rows:
+        place = plain, starts[row.name], row.nbytes
+        if not row.nbytes and 0 not in row.shape:  # A meta tensor loads as zeros.
+            place = zeros, used, _plain_bytes(row)
+            used += place[2]
+        entries.append(TensorEntry(row.name, row.dtype, row.shape, *place))
+    for row in rows if context.verify else ():
+        header, subject = found[row.name], f"tensor {quote(row.name)}"
+        span = plain, starts[row.name], starts[row.name] + row.nbytes
+        for kind, digest in header.digests.items():
+            name, make = _HASHES[kind]
+            checks.append(Checksum(*span, name, partial(make, header.hashed), digest, subject))
     unchecked = [e for e in entries if not found[e.name].digests] if context.verify else []
     index = Index(entries, [source], "tensorizer", {}, checks, unchecked, encrypted)
     swaps = {row.name: Fixup(swap=True) for row in rows if row.big_endian and row.nbytes}
@@ -109,10 +107,9 @@ def _read_rows(job: Job, source: Source) -> tuple[list[Row], bool]:
 
 def _parse_rows(job: Job, data: bytes, count: int, flags: int) -> list[Row]:
     cursor, rows = Cursor(data, FILE_HEADER.size), []
-    with collector_paused():
-        for _ in range(count):
-            job.raise_if_cancelled()
-            rows.append(headers.parse_row(cursor, bool(flags & headers.VERSIONED)))
+    for _ in range(count):
+        job.raise_if_cancelled()
+        rows.append(headers.parse_row(cursor, bool(flags & headers.VERSIONED)))
     return sorted(rows, key=attrgetter("header"))
 
 
