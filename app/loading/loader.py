@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 from prometheus_client import Counter, Histogram
@@ -86,7 +87,8 @@ class Loader:
         load = _Load(request, next(self._orders) if order is None else order, reuse)
         self._tasks.add(task := asyncio.create_task(self._serve(load)))
         task.add_done_callback(self._tasks.discard)
-        await asyncio.wait([load.admitted, task], return_when=asyncio.FIRST_COMPLETED)
+        outcomes: list[asyncio.Future[Any]] = [load.admitted, task]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if not load.admitted.done():
             # A task that is cancelled before its first step records no error.
             raise load.error or errors.ConflictError(_CANCELLED)

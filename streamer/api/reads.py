@@ -38,7 +38,7 @@ class Read:
     into: torch.Tensor | None = None
     _: KW_ONLY
     dtype: torch.dtype | str | None = None
-    device: "DeviceArgument | None" = None
+    device: str | int | torch.device | None = None
 
     def __post_init__(self) -> None:
         require_type(self.into, torch.Tensor, "into must be a tensor")

@@ -9,7 +9,7 @@ import re
 import sys
 from glob import glob
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 from streamer.errors import DeviceError, OptionError, quote
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = ["HOST", "Device", "DeviceArgument", "gpu_count", "gpu_with_uuid", "open_device"]
 
-DeviceArgument: TypeAlias = "str | int | torch.device | Device"
+DeviceArgument: TypeAlias = Union[str, int, "torch.device", Device]
 
 _NAME = re.compile(r"(cpu|cuda)(?::(\d{1,4}))?", re.ASCII)
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class LoadOptions(TypedDict, total=False):
     """`streamer.load` says what each means."""
 
-    device: "DeviceArgument | None"
+    device: DeviceArgument | None
     dtype: torch.dtype | str | None
     variant: str | None
     include: Iterable[str] | None

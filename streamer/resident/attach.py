@@ -26,6 +26,10 @@ class HostResident(FileSource):
     def map(self) -> Bytes:
         return map_private(self.fd, self.size, self._lease)
 
+    def release(self) -> None:
+        """Let go of the lease, which then lasts only for as long as the mappings do."""
+        self._lease = None
+
 
 def destination(manifest: Manifest, asked: str | int | torch.device | None) -> Device:
     """Call this on the caller's thread, as for `parse_options`."""
@@ -56,11 +60,12 @@ def map_grant(grant: Grant) -> dict[str, torch.Tensor]:
 async def index_grant(job: Job, grant: Grant) -> Index:
     """An index to load from. The lease ends with the job, unless tensors are mapped."""
     job.add_cleanup(grant.close_descriptor)
-    return await job.run(_index, grant)
+    return await job.run(_index, job, grant)
 
 
-def _index(grant: Grant) -> Index:
+def _index(job: Job, grant: Grant) -> Index:
     source = _source(grant)
+    job.add_cleanup(source.release)
     with collector_paused():
         entries = [
             TensorEntry(name, dtype, shape, source, start, nbytes, view)

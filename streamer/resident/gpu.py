@@ -90,6 +90,10 @@ class GpuResident(Source):
     def map(self) -> torch.Tensor:
         return self._memory
 
+    def release(self) -> None:
+        """Let go of the mapping and its lease, which then last only for as long as tensors do."""
+        del self._memory
+
     def reader(self, offset: int, nbytes: int) -> Reader:
         return _Download(self._device, self._memory[offset : offset + nbytes])
 

@@ -13,7 +13,7 @@ from traceback import walk_tb
 from typing import Any, TypeVar, TypeVarTuple
 
 from streamer.config import Config
-from streamer.errors import DeadlineError, StreamerError, StreamerWarning
+from streamer.errors import DeadlineError, StreamerWarning
 
 from .guard import Guard
 from .meter import Meter
@@ -241,18 +241,20 @@ async def open_job(config: Config, guard: Guard | None = None) -> AsyncIterator[
 def _release_frames(error: BaseException | None, until: BaseException | None = None) -> None:
     """Clear the locals of our frames, so that a stored exception does not keep half a model alive.
 
-    The caller's frames keep theirs for debugging. Under an error that we raised, the frames of the
-    libraries that we called are cleared too.
+    The caller's frames keep theirs for debugging. The standard library's are cleared too, and so
+    are all those of the errors that one of ours replaced.
     """
-    seen = {id(until)}
-    library_frames = isinstance(error, StreamerError | Stopped)
+    seen, replaced = {id(until)}, False
     while error is not None and id(error) not in seen:
         seen.add(id(error))
+        ours = False
         for frame, _ in walk_tb(error.__traceback__):
             package = frame.f_globals.get("__name__", "").partition(".")[0]
+            ours = package in ("streamer", "streamer_app")
             # Clearing a suspended coroutine ends it, and it may be one of the caller's.
-            clearable = library_frames and not frame.f_code.co_flags & _SUSPENDABLE
-            if clearable or package in ("streamer", "streamer_app"):
+            suspendable = frame.f_code.co_flags & _SUSPENDABLE
+            if ours or (not suspendable and (replaced or package in sys.stdlib_module_names)):
                 with suppress(RuntimeError):  # It is still running.
                     frame.clear()
+        replaced |= ours
         error = error.__cause__ or error.__context__

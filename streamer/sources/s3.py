@@ -50,8 +50,9 @@ class S3Location(BucketLocation):
         listing = {"list-type": "2", "prefix": prefix, "delimiter": "/", "encoding-type": "url"}
         names: list[str] = []
         while True:
+            endpoint = _S3Endpoint(self, "", listing)
             try:
-                page = retry(self.job, self.name, _S3Endpoint(self, "", listing).page)
+                page = retry(self.job, self.name, endpoint.page)
             except DeniedError:
                 return None  # Reading may be allowed where listing is not.
             decode = unquote_plus if page.findtext("{*}EncodingType") == "url" else str

@@ -110,5 +110,8 @@ class _IndexEncoder(Encoder):
         self._text = json.dumps(index, indent=2).encode() + b"\n"
         self.size = len(self._text)
 
+    def write_storage(self, number: int, file: PendingFile) -> None:
+        raise IndexError("an index has no storages")
+
     def write_index(self, file: PendingFile) -> None:
         file.write(0, memoryview(self._text))

@@ -10,6 +10,7 @@ import streamer
 from streamer import Config, IntegrityError, NotFoundError, OptionError, Read, Shard
 from tests.formats.writers import SUMMED, WRITERS, flip, key_for, writable
 from tests.rigs.late_device import LateDevice
+from tests.rigs.processes import wait_until
 from tests.rigs.slices import assert_random_reads, assert_same, awkward_tensors, with_views
 from tests.rigs.tensors import assert_identical, cast, random_tensor, write, write_sharded
 
@@ -261,6 +262,7 @@ def test_a_daemon_serves_it_and_is_let_go_on_close(checkpoint, tensors, client):
         opened.read([WEIGHT])[0].zero_()
         assert_same(opened.read([WEIGHT]), [tensors[WEIGHT].bfloat16()])
     [model] = client.models()
+    wait_until(lambda: not client.status(model.id).clients, 10)
     client.unload(model.id)
     assert client.models() == [] and opened.info.format == "resident"
 

@@ -51,7 +51,7 @@ def test_a_file_that_is_rewritten_in_place_is_an_error(checkpoint, tmp_path):
         opened.read(["mask"])
         time.sleep(0.02)  # For the file's timestamp to differ.
         checkpoint.write_bytes(write(small_model(seed=1), tmp_path / "new").read_bytes())
-        with pytest.raises(IntegrityError, match="changed"):
+        with pytest.raises(IntegrityError, match="was written to"):
             opened.read([LATE])
 
 
@@ -59,7 +59,7 @@ def test_a_file_that_is_replaced_on_a_server_is_an_error(checkpoint, tensors, tm
     with streamer.open(f"{origin.url}/{checkpoint.name}") as opened:
         assert_same(opened.read([LATE]), [tensors[LATE]])
         write(small_model(seed=1), tmp_path / "new").replace(checkpoint)
-        with pytest.raises(IntegrityError, match="changed"):
+        with pytest.raises(IntegrityError, match="was replaced"):
             opened.read([LATE])
 
 

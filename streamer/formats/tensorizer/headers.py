@@ -58,7 +58,7 @@ class TensorHeader(NamedTuple):
 
 
 def chunk_nonce(first: bytes, number: int) -> bytes:
-    counted = (int.from_bytes(first, "little") + number) % 256**NONCE_BYTES
+    counted: int = (int.from_bytes(first, "little") + number) % 256**NONCE_BYTES
     return counted.to_bytes(NONCE_BYTES, "little")
 
 

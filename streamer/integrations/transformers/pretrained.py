@@ -68,8 +68,8 @@ def from_pretrained(
     Example:
         >>> model = streamer.from_pretrained("hf://HuggingFaceTB/SmolLM2-135M", device="cuda")
     """
-    given = dict(locals())
-    ours = {name: given.get(name) for name in inspect.signature(streamer.load).parameters}
+    given, names = dict(locals()), inspect.signature(streamer.load).parameters
+    ours: dict[str, Any] = {name: given.get(name) for name in names}
     # They are used more than once, so an iterator among them must become a list.
     ours |= {name: list(value) for name, value in ours.items() if isinstance(value, Iterator)}
     ours["dtype"] = streamer.Read("", dtype=None if dtype == "auto" else dtype).dtype

@@ -24,7 +24,8 @@ def load_model(builder: ModelBuilder, options: dict[str, Any], strict: bool) -> 
     transform = options["transform"]
     if transform and not builder.quantised:
         transform = partial(_keep_floats, transform)
-    with streamer.open(**options | {"dtype": cast, "transform": transform}) as checkpoint:
+    reading: dict[str, Any] = options | {"dtype": cast, "transform": transform}
+    with streamer.open(**reading) as checkpoint:
         info, file = checkpoint.info, checkpoint.info.files[0]
         reads, unused = _choose(builder, info, transform is not None, strict)
         if info.format == "resident" and cast and {read.dtype for read in reads} - {cast, None}:

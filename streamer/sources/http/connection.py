@@ -89,8 +89,7 @@ class Connection(io.RawIOBase):
         if self._decryptor:
             return self._until_done(self._decrypt_into, self._decryptor, buffers, whole)
         # The kernel fills every buffer in one call, without retaking the GIL.
-        flags = socket.MSG_WAITALL if whole else 0
-        return self._until_done(lambda: self._socket.recvmsg_into(buffers, 0, flags)[0])
+        return self._until_done(self._receive_into, buffers, socket.MSG_WAITALL if whole else 0)
 
     def sendall(self, data: bytes) -> None:
         self._socket.sendall(data)
@@ -126,6 +125,9 @@ class Connection(io.RawIOBase):
             else:
                 self.detector.record(count)
                 return count
+
+    def _receive_into(self, buffers: Sequence[memoryview], flags: int) -> int:
+        return self._socket.recvmsg_into(buffers, 0, flags)[0]
 
     def _decrypt_into(self, source: Decryptor, buffers: Sequence[memoryview], whole: bool) -> int:
         until, due, total = time.monotonic() + TICK, sum(map(len, buffers)), 0

@@ -96,14 +96,18 @@ class _RangeReader(Reader):
         self._body: Receive | None = None
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
-        persist = partial(retry, self._source.job, self._source.name, detector=self._detector)
-        fill_from(lambda rest: persist(lambda _: self._receive(rest)), buffers)
+        fill_from(self._receive_with_retries, buffers)
 
     def close(self) -> None:
         self._body = None
         self._request.close()
 
-    def _receive(self, buffers: list[memoryview]) -> int:
+    def _receive_with_retries(self, buffers: list[memoryview]) -> int:
+        # Not a closure, which an error's traceback would keep alive along with the buffers.
+        attempt = partial(self._receive, buffers)
+        return retry(self._source.job, self._source.name, attempt, self._detector)
+
+    def _receive(self, buffers: list[memoryview], _: StallDetector) -> int:
         try:
             receive = self._body = self._body or self._open()
             count = receive(split(buffers, self._body_stop - self._position)[0])
