@@ -7,6 +7,7 @@ from streamer.runtime.capacity import available_memory
     ("membership", "folder", "limit", "usage", "stat"),
     [
         ("0::/pod/own", "pod", "memory.max", "memory.current", "inactive_file"),
+        ("0::/pod/own", "pod/own", "memory.high", "memory.current", "inactive_file"),
         (
             "4:memory:/a",
             "memory",
