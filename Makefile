@@ -12,7 +12,7 @@ STANDIN := build/standin/libcuda.so.1
 # A later torchao fails to import on torch 2.6, and transformers' models then fail with it.
 PINS_test := $(if $(findstring ==2.6,$(TORCH)),'torchao<0.17')
 
-.PHONY: demo test test-cuda lint test-vllm test-image bench bench-overhead gpu gpu-wheels
+.PHONY: demo test test-cuda test-oldest lint test-vllm test-image bench bench-overhead gpu gpu-wheels
 
 demo: $(VENV)/.has-transformers
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy streamer app
 	$(BIN)/lint-imports --no-cache
+
+test-oldest:
+	tests/oldest/run $(ARGS)
 
 test-vllm:
 	tests/vllm/run

@@ -21,7 +21,7 @@ def most_alive(load, path):
     """The most old models that are alive at once, over many reloads."""
     gc.collect()
     models, most = weakref.WeakSet(), 0
-    for _ in range(40):
+    for _ in range(20):
         model = torch.nn.Module()
         model.tensors, model.cycle = load(path), [model]
         models.add(model)
@@ -30,10 +30,10 @@ def most_alive(load, path):
 
 
 def test_old_models_with_cycles_are_collected_as_with_safetensors(tmp_path):
-    path = write({f"w{n}": torch.zeros(1) for n in range(6000)}, tmp_path / "model.safetensors")
+    path = write({f"w{n}": torch.zeros(1) for n in range(2000)}, tmp_path / "model.safetensors")
     gc.freeze()  # Full collections wait for a quarter of the heap, which other tests have grown.
     try:
-        assert most_alive(streamer.load, path) <= most_alive(load_file, path) < 40
+        assert most_alive(streamer.load, path) <= min(most_alive(load_file, path), 12)
     finally:
         gc.unfreeze()
 

@@ -1,0 +1,35 @@
+"""Linux calls that some builds of Python leave out, conda's among them. They go through libc."""
+
+import ctypes
+import fcntl
+import os
+
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS = 1033
+_SEAL_SEALS, _SEAL_SHRINKING, _SEAL_GROWING, _SEAL_WRITING = 1, 2, 4, 8
+_RWF_NOWAIT = 8
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def create_memfd(name: str) -> int:
+    """A file in memory that can be sealed."""
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def seal_memfd(fd: int) -> None:
+    """Forbid every change. It fails while a writable shared mapping exists."""
+    fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SEALS | _SEAL_SHRINKING | _SEAL_GROWING | _SEAL_WRITING)
+
+
+def read_byte_if_cached(fd: int, offset: int) -> None:
+    """Raises `BlockingIOError` if the byte is not in the page cache."""
+    byte = ctypes.create_string_buffer(1)
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    _checked(_libc.preadv2(fd, vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
