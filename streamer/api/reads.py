@@ -1,6 +1,7 @@
 """What a caller asks of an open checkpoint."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import cast
 
@@ -16,6 +17,7 @@ from streamer.errors import OptionError, quote, require_type
 from streamer.formats.index import TensorEntry
 from streamer.formats.pieces import narrow
 from streamer.loading.options import Options
+from streamer.planning.overlap import overlapping
 from streamer.planning.selection import Target
 
 
@@ -77,17 +79,24 @@ class ReadBatch:
             numbered.number = number
             self.names.append(name)
             self.targets.append(self._target(entries[name]._replace(name=numbered), read, number))
-        # The plan gives equal reads the same memory, so all but the last of them get copies.
-        places = [(it.entry.name, it.entry.offset, it.entry.nbytes) for it in self.targets]
-        lasts = {place: n for n, place in enumerate(places) if n not in self._into}
-        self._repeats = set(range(len(places))).difference(lasts.values(), self._into)
+        self._repeats = set(self._sharing_memory())
+
+    def require_distinct(self) -> None:
+        """A stream yields in no set order, so only the name says which read a tensor answers."""
+        for name, targets in self._repeated().items():
+            if len({(it.entry, it.dtype, it.device) for it in targets.values()}) > 1:
+                raise OptionError(
+                    f"a stream could not tell the reads of {quote(name)} apart; use read, or give "
+                    "each an into"
+                )
 
     def finish(self, batch: Batch) -> dict[int, torch.Tensor]:
         """What the caller gets for each read in a batch that the transfer has delivered."""
         tensors = {cast(_NumberedName, name).number: tensor for name, tensor in batch}
         pairs = [(self.strided[n], tensor) for n, tensor in tensors.items() if n in self.strided]
         repeats = [number for number in tensors if number in self._repeats]
-        if pairs or (repeats and not self.options.transform):  # A transform had copies already.
+        # With a transform, delivery has copied the repeated tensors already.
+        if pairs or (repeats and not self.options.transform):
             with self.options.caller.adopted():
                 copy_all(pairs)
                 tensors.update(zip(repeats, clone_all([tensors[n] for n in repeats]), strict=True))
@@ -96,6 +105,25 @@ class ReadBatch:
             tensors[number] = self._into[number]
             torch.autograd.graph.increment_version(tensors[number])  # So that autograd notices.
         return tensors
+
+    def _repeated(self) -> dict[str, dict[int, Target]]:
+        """By name, the reads of each tensor that several reads without `into` ask for."""
+        by_name: defaultdict[str, dict[int, Target]] = defaultdict(dict)
+        if len(set(self.names)) < len(self.names):
+            for number, (name, target) in enumerate(zip(self.names, self.targets, strict=True)):
+                if number not in self._into:
+                    by_name[name][number] = target
+        return {name: targets for name, targets in by_name.items() if len(targets) > 1}
+
+    def _sharing_memory(self) -> Iterator[int]:
+        """The reads that must get copies, or a write to one would change another of its name."""
+        for targets in self._repeated().values():
+            if self.options.mmap or self.options.via:  # Slices are then views of one mapping.
+                numbered = (it.entry._replace(name=str(n)) for n, it in targets.items())
+                yield from map(int, overlapping(numbered))
+            else:  # The plan gives equal reads the same memory. The last of them keeps it.
+                lasts = {(it.entry.offset, it.entry.nbytes): n for n, it in targets.items()}
+                yield from targets.keys() - lasts.values()
 
     def _target(self, entry: TensorEntry, read: str | Read, number: int) -> Target:
         dtype, device = self.options.spec.dtype, self.options.device

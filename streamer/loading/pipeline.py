@@ -26,20 +26,20 @@ from .delivery import Consumer, TensorDestination
 from .options import Options
 from .via import resolve_via
 
-Origin = Sequence[str] | Callable[[Job], Awaitable[Index]]
+SourcesOrOpener = Sequence[str] | Callable[[Job], Awaitable[Index]]
 """Source strings, or a function that opens something else as an index."""
 _NAME, _SOURCE = attrgetter("entry.name"), attrgetter("entry.source")
 _PLANNED_BYTES = 400  # For each tensor: its target, its slot and its share of the reads.
 
 
-async def run(origin: Origin, options: Options, consumer: Consumer) -> list[str]:
+async def run(sources: SourcesOrOpener, options: Options, consumer: Consumer) -> list[str]:
     """Deliver every chosen tensor, and return their names in the checkpoint's order."""
     async with (
         open_job(options.config) as job,
         reporting(job, options.progress),
         joined(job, options.group) as ranks,
     ):
-        index = await open_index(job, origin, options)
+        index = await open_index(job, sources, options)
         return await load_index(job, index, options, consumer, ranks)
 
 
@@ -64,15 +64,15 @@ async def load_index(
     return list(map(_NAME, targets))
 
 
-async def open_index(job: Job, origin: Origin, options: Options) -> Index:
-    if callable(origin):
-        return await origin(job)
-    if options.via and (index := await resolve_via(job, options.via, origin, options)):
+async def open_index(job: Job, sources: SourcesOrOpener, options: Options) -> Index:
+    if callable(sources):
+        return await sources(job)
+    if options.via and (index := await resolve_via(job, options.via, sources, options)):
         return index
-    return await resolve(job, origin, options.spec)
+    return await resolve(job, sources, options.spec)
 
 
-async def collect(origin: Origin, options: Options) -> dict[str, torch.Tensor]:
+async def collect(sources: SourcesOrOpener, options: Options) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
 
     def keep(batch: Batch, release: Release) -> None:
@@ -80,7 +80,7 @@ async def collect(origin: Origin, options: Options) -> dict[str, torch.Tensor]:
         release()
 
     try:
-        return {name: tensors[name] for name in await run(origin, options, Consumer(keep))}
+        return {name: tensors[name] for name in await run(sources, options, Consumer(keep))}
     finally:
         tensors.clear()  # So that a stored exception's traceback does not keep them alive.
 

@@ -9,11 +9,12 @@ import threading
 import warnings
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, closing, contextmanager, suppress
+from copy import copy
 from traceback import walk_tb
 from typing import Any, TypeVar, TypeVarTuple
 
 from streamer.config import Config
-from streamer.errors import DeadlineError, StreamerWarning
+from streamer.errors import DeadlineError, StreamerError, StreamerWarning
 
 from .claims import Claim
 from .guard import Guard
@@ -228,7 +229,9 @@ class Job:
             raise self._failure or asyncio.CancelledError
         except BaseException as error:
             _release_frames(error, until=callers)
-            self._failure = None
+            # Keep a copy with no traceback, for the other calls that share this job.
+            ours = isinstance(self._failure, StreamerError)
+            self._failure = copy(self._failure) if ours else None
             raise_if_exhausted(error)
             raise
 

@@ -74,6 +74,19 @@ def test_the_same_read_twice_gives_separate_tensors(checkpoint, tensors, slices,
             assert_same(got[::2], [tensors[WEIGHT][slices or ()]] * 2)
 
 
+@pytest.mark.parametrize("mmap", [False, True])
+def test_overlapping_reads_give_separate_tensors(checkpoint, tensors, mmap):
+    with streamer.open(checkpoint, mmap=mmap) as opened:
+        whole, rows = opened.read([WEIGHT, Read(WEIGHT, (slice(0, 2),))])
+    whole.zero_()
+    assert_same([rows], [tensors[WEIGHT][:2]])
+
+
+def test_a_stream_refuses_slices_that_its_names_would_not_tell_apart(opened):
+    with pytest.raises(OptionError, match="could not tell the reads"):
+        opened.stream([Read(WEIGHT, (slice(9, 11),)), Read(WEIGHT, (slice(0, 2),))])
+
+
 def test_ties_share_memory_as_in_load(tmp_path):
     torch.save(dict.fromkeys("ab", torch.ones(4, 4)), tmp_path / "m.pt")
     with streamer.open(tmp_path / "m.pt") as opened:
