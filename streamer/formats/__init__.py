@@ -8,6 +8,7 @@ from streamer.sources import layouts
 from streamer.sources.base import Source
 from streamer.sources.base import is_web_page as is_web_page
 
+from . import foreign
 from .index import Index
 from .parsing import Context
 from .pytorch import reader as pytorch
@@ -15,6 +16,8 @@ from .safetensors import reader as safetensors
 from .tensorizer import reader as tensorizer
 
 _SHORTEST_FILE = 10  # A safetensors file of no tensors.
+
+READABLE = foreign.Kind("a file of weights", "name the one to load, or give a list of files")
 
 
 class Format(Protocol):
@@ -48,29 +51,43 @@ register(tensorizer)
 register(pytorch)
 
 
+def format_of(head: bytes) -> Format | None:
+    return next((format for format in FORMATS if format.matches(head)), None)
+
+
+def kind_of(source: Source) -> foreign.Kind | None:
+    """What a file seems to be, from its head alone. `None` if it is unknown, or has no tensors."""
+    if source.name.endswith(".distcp"):  # It is many torch files end to end, each with one piece.
+        return foreign.DISTRIBUTED
+    if (format := format_of(source.head)) is None:
+        return foreign.identify(source.name, source.head)
+    if format is pytorch and source.head.startswith(b"PK"):
+        if b"/data.pkl" not in source.head:
+            return foreign.identify(source.name, source.head)
+        if source.size == len(source.head) and b"/data/" not in source.head:
+            return None
+    return READABLE
+
+
 def index_file(source: Source, context: Context) -> Index:
-    for format in FORMATS:
-        if format.matches(source.head):
-            return format.read_index(source, context)
-    raise FormatError(f"{source.name} {_what_instead(source)}")
+    format = format_of(source.head)
+    if format is None or source.name.endswith(".distcp"):
+        raise FormatError(f"{source.name} {_what_instead(source)}")
+    index = format.read_index(source, context)
+    if kind := foreign.doubt_about(source.name):
+        context.job.warn(f"{source.name} is named as {kind}")
+    return index
 
 
 def _what_instead(source: Source) -> str:
-    text = source.head[:1024].removeprefix(b"\xef\xbb\xbf").lstrip()
+    if kind := kind_of(source):
+        return f"is {kind}"
     if source.size < _SHORTEST_FILE:
         return (
             f"is truncated: it has {source.size} bytes, and the shortest checkpoint has "
             f"{_SHORTEST_FILE}; fetch it again"
         )
-    if text.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the weights; run `git lfs pull`"
-    if is_web_page(source.head):
-        return "is an HTML page, not the weights; check the URL and credentials that fetched it"
-    if source.head[257:262] == b"ustar":
-        return (
-            "is a tar archive; unpack it, or if it is in torch's first format (as torchvision's "
-            "oldest weights are), load it with torch and save it again"
-        )
-    if source.head.startswith(b"GGUF"):
-        return "is a GGUF file, which is not supported; use the model's safetensors"
-    return f"is in no known format: it starts with {source.head[:16]!r}; check the path"
+    return (
+        f"is in no known format: it starts with {source.head[:16]!r}; name a safetensors, torch "
+        "or tensorizer file"
+    )

@@ -2,20 +2,25 @@
 
 import fnmatch
 import logging
+import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError, quote, quote_all
+from streamer.formats import READABLE, foreign
 from streamer.runtime.job import Job
 from streamer.sources import layouts, locate
 from streamer.sources.base import Location, Source, is_web_page
-from streamer.units import MiB
 from streamer.urls import redact
 
+from .leftovers import Leftovers, find_leftovers
+from .manifests import declared_weights, read_shard_index
+
 _CONFIG = "config.json"
-_LONGEST_CONFIG = 64 * MiB
+# Signs in a name that a file is only a part of a model, or a copy that was set aside.
+_PART_OR_COPY = r"(?i:-of-\d|rank|part|\.(bak|old|orig|tmp)$)"
 
 Warn = Callable[[str], object]
 OpenFile = tuple[Location, Source]
@@ -28,29 +33,68 @@ class File(NamedTuple):
     """Set if finding the file took opening it."""
 
     def open(self) -> OpenFile:
-        return self.location, self.source or self.location.open()
+        try:
+            return self.location, self.source or self.location.open()
+        except NotFoundError:
+            refuse_broken_link(self.location)
+            raise
 
 
-def discover(location: Location, variant: str | None, warn: Warn) -> list[File]:
+class Found(NamedTuple):
+    """The files to read for one source."""
+
+    files: list[File]
+    folder: Location | None = None
+    """Set if the source is a folder."""
+    names: Sequence[str] = ()
+    """What the folder holds, if it can be listed."""
+
+
+def discover(job: Job, location: Location, variant: str | None, warn: Warn) -> Found:
     """The file itself, or the index or weights that its folder holds."""
     if variant and not re.fullmatch(r"[\w.+-]+", variant):
         raise OptionError(f"variant must be a name such as 'fp16', not {quote(variant)}")
     if location.name.endswith("/"):
-        if files := _in_folder(location, variant, warn):
-            return files
+        if found := _in_folder(job, location, variant, warn):
+            return found
         raise NotFoundError(f"{location.name} does not exist or holds no weights; check the path")
     try:
         source = location.open()
     except (NotFoundError, DeniedError):
         # Web servers and S3 both answer 403 or 404 for a folder.
-        if files := _in_folder(location, variant, warn):
-            return files
+        if found := _in_folder(job, location, variant, warn):
+            return found
+        refuse_broken_link(location)
         raise
     # A server may answer for a folder with its listing, and a store with an empty marker.
     doubtful = source.remote and (not source.size or is_web_page(source.head))
-    if doubtful and (files := _in_folder(location, variant, warn)):
-        return files
-    return _chosen("it is a file", File(location, source))
+    if doubtful and (found := _in_folder(job, location, variant, warn)):
+        return found
+    return Found(_chosen("it is a file", File(location, source)))
+
+
+def refuse_broken_link(location: Location) -> None:
+    """Call for a file that was not found. A link shows in `ls`, so its path is not at fault."""
+    if os.path.isabs(path := location.name) and os.path.islink(path) and not os.path.exists(path):
+        raise NotFoundError(
+            f"{path} is a broken link to {quote(os.readlink(path))}; restore what it points to. "
+            "A Hub snapshot needs its cache's blobs folder, so mount that too, or copy with "
+            "`cp -rL`"
+        ) from None
+
+
+def explain_no_weights(names: Sequence[str], left: Leftovers) -> str:
+    """What a folder that gives no tensors holds instead, and what to do."""
+    if telling := foreign.identify_folder(names):
+        return f"{quote(telling[0])} is {telling[1]}"
+    if readable := [path for path, kind in left.weights.items() if kind is READABLE]:
+        return f"there are weights in {quote_all(readable)}; {READABLE.fix}"
+    for path, kind in left.weights.items():
+        return f"{quote(path)} is {kind}"
+    if subfolders := sorted(name for name in names if name.endswith("/") and name[0] != "."):
+        return f"name one of its folders: {quote_all(subfolders)}"
+    holds = f"it has {quote_all(sorted(names))}; " if names else ""
+    return f"{holds}fetch the weights, or name the folder that has them"
 
 
 def _chosen(reason: str, *files: File) -> list[File]:
@@ -80,30 +124,45 @@ def _join(folder: str, path: str) -> str:
     return f"{base.rstrip('/')}/{path}{mark}{query}"
 
 
-def read_shard_index(source: Source) -> dict[str, str]:
-    if source.size > layouts.MAX_INDEX_BYTES:
-        raise FormatError(
-            f"{source.name} has {source.size} bytes, above the {layouts.MAX_INDEX_BYTES} allowed "
-            "for an index; check the path"
-        )
-    return layouts.parse_shard_index(source.name, source.read(0, source.size))
-
-
-def _in_folder(folder: Location, variant: str | None, warn: Warn) -> list[File]:
-    """Empty if there is no sign of a folder."""
+def _in_folder(job: Job, folder: Location, variant: str | None, warn: Warn) -> Found | None:
+    """`None` if there is no sign of a folder."""
     try:
         names = folder.children()
     except NotFoundError:
-        return []
+        return None
+    if names == [] and os.path.isabs(folder.name):
+        raise NotFoundError(f"{folder.name} is an empty folder; fetch or mount the weights there")
     if names == [] or (names is None and folder.name.endswith((*layouts.WEIGHT_SUFFIXES, ".json"))):
-        return []
-    if not variant and (names is None or _CONFIG in names) and (path := _declared_weights(folder)):
-        return _chosen(f"{_CONFIG} names it", File(folder.child(path)))
-    if names is None:
-        return _by_usual_names(folder, variant, warn)
-    chosen = layouts.choose_files(folder.name, names, variant)
-    if len(chosen) == 1 and (index := _index_over(folder, chosen[0], names, variant, warn)):
+        return None
+    has_config = not variant and (names is None or _CONFIG in names)
+    if has_config and (path := _declared_weights(job, folder)):
+        files = _chosen(f"{_CONFIG} names it", File(folder.child(path)))
+    elif names is None:
+        files = _by_usual_names(job, folder, variant, warn)
+    else:
+        files = _by_names(job, folder, names, variant, warn)
+    return Found(files, folder, names or ()) if files else None
+
+
+def _by_names(
+    job: Job, folder: Location, names: list[str], variant: str | None, warn: Warn
+) -> list[File]:
+    try:
+        chosen = layouts.choose_files(folder.name, names, variant)
+    except FormatError:
+        # The usual advice is to name one file, which would load one rank's part of the model.
+        weights = sorted(filter(layouts.is_weights, names))
+        if telling := foreign.identify_folder(weights):
+            raise FormatError(
+                f"{folder.name} holds {quote_all(weights)}: {quote(telling[0])} is {telling[1]}"
+            ) from None
+        raise
+    if not chosen:
+        return _by_bytes(job, folder, names, variant)
+    if len(chosen) == 1 and (index := _index_over(job, folder, chosen[0], names, variant, warn)):
         return index
+    if len(chosen) == 1 and foreign.is_one_of_several(chosen[0]):
+        warn(f"{folder.name} holds only {quote(chosen[0])}, which is {foreign.RANK_PART}")
     if absent := layouts.shard_in_doubt(chosen):
         warn(
             f"{folder.name} numbers its shards from 0 and has no index, so it may lack "
@@ -113,8 +172,22 @@ def _in_folder(folder: Location, variant: str | None, warn: Warn) -> list[File]:
     return _chosen(f"the naming rules prefer that among {len(names)} names", *files)
 
 
+def _by_bytes(job: Job, folder: Location, names: list[str], variant: str | None) -> list[File]:
+    """The one file of weights in a folder where no name is that of weights."""
+    files = [] if foreign.identify_folder(names) else [it for it in names if it[-1] != "/"]
+    left = find_leftovers(job, folder, files, (), variant)
+    if list(left.weights.values()) == [READABLE] and not (variant or left.unknown):
+        [name] = left.weights
+        # With a known suffix, the naming rules have passed over it on purpose.
+        if not (name.endswith(tuple(layouts.WEIGHT_SUFFIXES)) or re.search(_PART_OR_COPY, name)):
+            return _chosen("only its bytes are those of weights", File(folder.child(name)))
+    raise NotFoundError(
+        f"{folder.name} holds no weights to load: {explain_no_weights(names, left)}"
+    )
+
+
 def _index_over(
-    folder: Location, file: str, names: list[str], variant: str | None, warn: Warn
+    job: Job, folder: Location, file: str, names: list[str], variant: str | None, warn: Warn
 ) -> list[File]:
     """The index of the same name as `file`, if the file is only a part of its model.
 
@@ -127,7 +200,7 @@ def _index_over(
         source = folder.child(index).open()
         if is_web_page(source.head) and index not in names:
             return []
-        shards = set(read_shard_index(source).values())
+        shards = set(read_shard_index(job, source).values())
     except (NotFoundError, DeniedError):
         return []
     except FormatError as error:
@@ -143,15 +216,15 @@ def _index_over(
     return []
 
 
-def _declared_weights(folder: Location) -> str | None:
+def _declared_weights(job: Job, folder: Location) -> str | None:
     try:
         config = folder.child(_CONFIG).open()
     except (NotFoundError, DeniedError):
         return None
-    return layouts.declared_weights(config.name, config.read(0, min(config.size, _LONGEST_CONFIG)))
+    return declared_weights(job, config)
 
 
-def _by_usual_names(folder: Location, variant: str | None, warn: Warn) -> list[File]:
+def _by_usual_names(job: Job, folder: Location, variant: str | None, warn: Warn) -> list[File]:
     denials = []
     for name in layouts.usual_names(variant):
         location = folder.child(name)
@@ -163,7 +236,7 @@ def _by_usual_names(folder: Location, variant: str | None, warn: Warn) -> list[F
             denials.append(error)
             continue
         if not is_web_page(source.head):
-            index = _index_over(folder, name, [], variant, warn)
+            index = _index_over(job, folder, name, [], variant, warn)
             return index or _chosen("it is the first usual name found", File(location, source))
     if denials:
         raise denials[0]

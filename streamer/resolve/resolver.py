@@ -1,23 +1,26 @@
 """From what the caller named to one validated index of the whole model."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from streamer.errors import FormatError, IntegrityError, NotFoundError, quote_all
-from streamer.formats import FORMATS, index_file
+from streamer.errors import FormatError, IntegrityError, NotFoundError, quote, quote_all
+from streamer.formats import foreign, index_file
 from streamer.formats.index import Checksum, Index, TensorEntry
 from streamer.formats.parsing import Context, map_io
 from streamer.runtime.job import Job
-from streamer.sources import layouts
 from streamer.sources.base import PROBE_BYTES, Location, Source
 from streamer.sources.cache import Locator
 from streamer.spec import LoadSpec
 from streamer.urls import redact
 
-from .discover import File, OpenFile, discover, read_shard_index
+from .discover import File, Found, OpenFile, discover, explain_no_weights, refuse_broken_link
+from .leftovers import find_leftovers, warn_of_leftovers
+from .manifests import is_shard_index, read_shard_index, stays_inside
+from .ranks import require_whole_tensors
 from .rereading import digest_checks
 
 _CONCURRENCY = 32
@@ -53,26 +56,29 @@ async def index_sources(
     locator = Locator(job, sources, spec.variant)
     index_one = partial(_index_one, job, spec, headers_only)
 
-    def find(source: str) -> list[File]:
-        return discover(locator.locate(source), spec.variant, job.warn)
+    def find(source: str) -> Found:
+        return discover(job, locator.locate(source), spec.variant, job.warn)
 
     if len(sources) > 1:
         await job.run(job.claim_memory, redact(sources[0]), len(sources) * PROBE_BYTES)
-    files = [file for found in await job.map(find, sources, _CONCURRENCY) for file in found]
+    found = await job.map(find, sources, _CONCURRENCY)
+    files = [file for each in found for file in each.files]
     if (more := len(files) - len(sources)) > 1:
         await job.run(job.claim_memory, files[0].location.name, more * PROBE_BYTES)
     opened = await job.map(File.open, files, _CONCURRENCY)
-    weights = [file for file in opened if not _is_shard_index(file[1])]
+    weights = [file for file in opened if not is_shard_index(file[1])]
     parts = await job.map(index_one, weights, _CONCURRENCY)
     for location, source in opened:
-        if _is_shard_index(source):
-            parsed_bytes = 6 * min(source.size, layouts.MAX_INDEX_BYTES)
-            await job.run(job.claim_memory, source.name, parsed_bytes)
-            weight_map = await job.run(read_shard_index, source)
+        if is_shard_index(source):
+            weight_map = await job.run(read_shard_index, job, source)
             shards = await job.run(_open_siblings, job, location, sorted({*weight_map.values()}))
             indexes = await job.map(index_one, shards.values(), _CONCURRENCY)
             by_shard = dict(zip(shards, indexes, strict=True))
             parts.append(await job.run(_follow, job, source, weight_map, by_shard))
+    if any("DCP_SHARDING_INFO" in part.metadata for part in parts):
+        await job.run(require_whole_tensors, job, [file[0] for file in weights], index_one)
+    if folders := [each for each in found if each.folder]:
+        await job.run(_account_for, job, folders, parts, spec.variant)
     await locator.remember()
     index = parts[0] if len(parts) == 1 else await job.run(_merge, parts)
     for it in index.files:
@@ -82,10 +88,21 @@ async def index_sources(
     return index
 
 
-def _is_shard_index(source: Source) -> bool:
-    # A safetensors file starts with `{` too when its header's length is 123 modulo 256.
-    is_json = source.head[5:8] != b"\0\0\0" and layouts.is_shard_index(source.head)
-    return is_json and not any(format.matches(source.head) for format in FORMATS[1:])
+def _account_for(job: Job, folders: list[Found], parts: list[Index], variant: str | None) -> None:
+    """Refuse a folder that gives no tensors, and warn of the weights that one leaves out."""
+    empty = {part.files[0].name for part in parts if not (part.entries or part.unreadable)}
+    opened = [file.name for part in parts for file in part.files]
+    for files, folder, names in folders:
+        assert folder is not None
+        prefix = folder.name.rstrip("/") + "/"
+        read = {name.removeprefix(prefix).lstrip("/") for name in opened if name.startswith(prefix)}
+        if empty.issuperset(file.location.name for file in files):
+            left = find_leftovers(job, folder, names, read, variant)
+            raise FormatError(
+                f"{folder.name} gives no tensors, since {quote_all(sorted(read))} has none: "
+                f"{explain_no_weights(names, left)}"
+            )
+        warn_of_leftovers(job, folder, names, read, variant)
 
 
 def _open_siblings(job: Job, at: Location, paths: Sequence[str]) -> dict[str, OpenFile]:
@@ -93,10 +110,13 @@ def _open_siblings(job: Job, at: Location, paths: Sequence[str]) -> dict[str, Op
 
     def open_if_present(path: str) -> None:
         job.raise_if_cancelled()
-        with suppress(NotFoundError):
-            opened[path] = File(folder.child(path)).open()
+        location = folder.child(path)
+        try:
+            opened[path] = location, location.open()
+        except NotFoundError:
+            refuse_broken_link(location)
 
-    if outside := [path for path in paths if not layouts.stays_inside(path)]:
+    if outside := [path for path in paths if not stays_inside(path)]:
         raise FormatError(f"{at.name} names {quote_all(outside)}; files must lie within its folder")
     if len(paths) > 1:
         job.claim_memory(at.name, len(paths) * PROBE_BYTES)
@@ -142,35 +162,48 @@ def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: OpenFile) -> 
 
 def _follow(job: Job, at: Source, weight_map: dict[str, str], shards: dict[str, Index]) -> Index:
     """Take each tensor from the shard that the index names, and from no other."""
-    parts = []
+    parts, left = [], list[str]()
     for shard, part in shards.items():
         entries = [entry for entry in part.entries if weight_map.get(entry.name) == shard]
         unchecked = [entry for entry in part.unchecked if weight_map.get(entry.name) == shard]
-        parts.append(replace(part, entries=entries, unchecked=unchecked))
+        unreadable = {k: why for k, why in part.unreadable.items() if weight_map.get(k) == shard}
+        parts.append(replace(part, entries=entries, unchecked=unchecked, unreadable=unreadable))
+        left += [entry.name for entry in part.entries if entry.name not in weight_map]
+        left += [name for name in part.unreadable if name not in weight_map]
     index = _merge(parts)
-    if len(index.entries) < len(weight_map):
-        found = {entry.name for entry in index.entries}
-        missing = [f"{name} in {shard}" for name, shard in weight_map.items() if name not in found]
-        raise FormatError(
-            f"{at.name} lists tensors that their shards lack: {quote_all(missing)}; "
-            "fetch the index and its shards from one revision"
-        )
-    if left := [e for part in shards.values() for e in part.entries if e.name not in weight_map]:
+    if len(index.entries) + len(index.unreadable) < len(weight_map):
+        index = replace(index, unreadable={**index.unreadable, **_lacking(at, weight_map, index)})
+    if left:
         job.warn(
             f"{at.name} does not list {len(left)} tensors of its shards, which are left out: "
-            f"{quote_all([entry.name for entry in left], 3)}; to load them, list them there"
+            f"{quote_all(left, 3)}; to load them, list them there"
         )
     return replace(index, files=[at, *index.files])
+
+
+def _lacking(at: Source, weight_map: dict[str, str], index: Index) -> dict[str, str]:
+    """The message for each tensor that its shard lacks. One for each shard, to bound memory."""
+    found = {entry.name for entry in index.entries}.union(index.unreadable)
+    by_shard: defaultdict[str, list[str]] = defaultdict(list)
+    for name, shard in weight_map.items():
+        if name not in found:
+            by_shard[shard].append(name)
+    messages = {
+        shard: f"{at.name} lists tensors that the shard {quote(shard)} lacks: {quote_all(names)}; "
+        "fetch the index and its shards from one revision"
+        for shard, names in by_shard.items()
+    }
+    return {name: messages[shard] for shard, names in by_shard.items() for name in names}
 
 
 def _merge(parts: Sequence[Index]) -> Index:
     entries: dict[str, TensorEntry] = {}
     for part in parts:
         if clashes := [entry.name for entry in part.entries if entry.name in entries]:
-            raise FormatError(
-                f"{entries[clashes[0]].source.name} and {part.files[0].name} both hold "
-                f"{quote_all(clashes, 3)}; name one file, or an index"
-            )
+            both = [entries[clashes[0]].source.name, part.files[0].name]
+            telling = foreign.identify_folder([name.rpartition("/")[2] for name in both])
+            fix = f"each is {telling[1]}" if telling else "name one file, or an index"
+            raise FormatError(f"{' and '.join(both)} both hold {quote_all(clashes, 3)}; {fix}")
         entries.update((entry.name, entry) for entry in part.entries)
     return Index(
         entries=list(entries.values()),

@@ -1,6 +1,5 @@
 """Pure rules for which files of a folder make up its model."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -8,9 +7,6 @@ from functools import cache
 from typing import NamedTuple
 
 from streamer.errors import FormatError, NotFoundError, quote, quote_all
-from streamer.units import MiB
-
-MAX_INDEX_BYTES = 256 * MiB
 
 WEIGHT_SUFFIXES = [".safetensors", ".tensors", ".bin", ".pt", ".pth", ".ckpt"]
 """Where a folder has the same weights in several formats, the first of these is read."""
@@ -36,12 +32,9 @@ _NOT_WEIGHTS = re.compile(
     r"([_.-].*)?|.*optim_states|(openvino|ggml)[_-].*|tokenizer"
 )
 _NOT_A_MODEL = re.compile(r"tokenizer|scheduler|feature_extractor")
-# A byte-order mark, white space and `{`. UTF-16 and UTF-32 put zeros between the characters.
-_JSON_OBJECT = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|(\0\0)?\xfe\xff)?(\0{0,3}\s)*+\0{0,3}\{")
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     """What the names of the files in one set of weights have in common."""
 
     stem: str
@@ -98,15 +91,18 @@ def usual_names(variant: str | None) -> list[str]:
 
 
 def choose_files(folder: str, names: Collection[str], variant: str | None) -> list[str]:
-    """Which of a folder's `names` to load: one index, or the files of weights."""
+    """Which of a folder's `names` to load: one index, or the files of weights.
+
+    Empty if none has the name of weights.
+    """
     sets = _grouped(names, variant)
     subfolders = sorted(name for name in names if name.endswith("/") and name[0] != ".")
     if "model_index.json" in names:
         choices = [name for name in subfolders if not _NOT_A_MODEL.match(name)]
         raise _ambiguous(folder, [*([name] for name in choices), *sets.values()], "a pipeline")
     groups = [group for group in sets if group.variant == (variant or None)]
-    if not groups:
-        raise _no_weights(folder, variant, sets, subfolders)
+    if sets and not groups:
+        raise _other_variants(folder, variant, sets)
     chosen = _best_groups(groups)
     if all(group.is_adapter for group in chosen):  # The base model may be meant instead.
         chosen += _best_groups(
@@ -123,22 +119,22 @@ def choose_files(folder: str, names: Collection[str], variant: str | None) -> li
 
 def index_beside(file: str, names: Iterable[str], variant: str | None) -> str | None:
     """The index that goes by the same name as a file of weights."""
-    group = _group_of(file, variant)
+    group = group_of(file, variant)
     if group is None or group.is_index:
         return None
     wanted = group._replace(is_index=True)
-    return next((name for name in names if _group_of(name, variant) == wanted), None)
+    return next((name for name in names if group_of(name, variant) == wanted), None)
 
 
-def _grouped(names: Iterable[str], variant: str | None) -> dict[_Group, list[str]]:
-    sets: defaultdict[_Group, list[str]] = defaultdict(list)
+def _grouped(names: Iterable[str], variant: str | None) -> dict[Group, list[str]]:
+    sets: defaultdict[Group, list[str]] = defaultdict(list)
     for name in sorted(names):
-        if group := _group_of(name, variant):
+        if group := group_of(name, variant):
             sets[group].append(name)
     return sets
 
 
-def _group_of(name: str, asked: str | None) -> _Group | None:
+def group_of(name: str, asked: str | None) -> Group | None:
     match = _name_pattern(*WEIGHT_SUFFIXES).fullmatch(name)
     if match is None or _NOT_WEIGHTS.fullmatch(match["base"]):
         return None
@@ -149,10 +145,10 @@ def _group_of(name: str, asked: str | None) -> _Group | None:
         stem, variant = first, rest
     elif asked and stem.endswith(f".{asked}"):
         stem, variant = stem.removesuffix(f".{asked}"), asked
-    return _Group(stem, variant, match["suffix"], bool(match["index"]), shard[2] if shard else None)
+    return Group(stem, variant, match["suffix"], bool(match["index"]), shard[2] if shard else None)
 
 
-def _best_groups(groups: list[_Group]) -> list[_Group]:
+def _best_groups(groups: list[Group]) -> list[Group]:
     """The groups that the libraries' conventions prefer. Several may tie."""
     whole = [group for group in groups if group.is_usual and not group.shards]
     preferred = min((_preference(group.suffix) for group in groups), default=0)
@@ -172,7 +168,7 @@ def _preference(suffix: str) -> int:
     return WEIGHT_SUFFIXES.index(_PICKLED[0] if suffix in _PICKLED else suffix)
 
 
-def _may_be_a_part(group: _Group) -> bool:
+def _may_be_a_part(group: Group) -> bool:
     """Whether to read this group together with the others in its folder, as one model.
 
     Never for pickles: a folder of them holds a training run, or slices for several ranks.
@@ -195,16 +191,10 @@ def _ambiguous(folder: str, sets: list[list[str]], what: str) -> FormatError:
     )
 
 
-def _no_weights(
-    folder: str, variant: str | None, groups: Iterable[_Group], subfolders: list[str]
-) -> NotFoundError:
-    wanted = f"weights of the variant {quote(variant)}" if variant else "weights"
-    if variants := {group.variant for group in groups}:
-        choices = " or ".join(sorted(f"variant={quote(choice)}" for choice in variants))
-        wanted = wanted if variant else "weights without a variant"
-        return NotFoundError(f"{folder} holds no {wanted}; use {choices}")
-    inside = f", or name one of its folders: {quote_all(subfolders)}" if subfolders else ""
-    return NotFoundError(f"{folder} holds no {wanted}; check the path{inside}")
+def _other_variants(folder: str, variant: str | None, groups: Iterable[Group]) -> NotFoundError:
+    wanted = f"of the variant {quote(variant)}" if variant else "without a variant"
+    choices = " or ".join(sorted({f"variant={quote(group.variant)}" for group in groups}))
+    return NotFoundError(f"{folder} holds no weights {wanted}; use {choices}")
 
 
 def _missing_shards(files: list[str], count: int) -> list[str]:
@@ -229,7 +219,7 @@ def needing_a_listing(names: Collection[str]) -> list[str]:
     sets = _grouped(names, None)
     indexed = {group._replace(is_index=False) for group in sets if group.is_index}
 
-    def whole(group: _Group) -> bool:
+    def whole(group: Group) -> bool:
         if group.shards is None or group._replace(shards=None) in indexed:
             return group.names_a_model
         return not (_missing_shards(sets[group], int(group.shards)) or shard_in_doubt(sets[group]))
@@ -238,57 +228,4 @@ def needing_a_listing(names: Collection[str]) -> list[str]:
 
 
 def is_weights(name: str) -> bool:
-    return _group_of(name, None) is not None
-
-
-def declared_weights(name: str, config: bytes) -> str | None:
-    """The file that a `config.json` names in `transformers_weights`, if it does."""
-    try:
-        path = json.loads(config).get("transformers_weights")
-    except (ValueError, RecursionError, AttributeError):
-        return None  # A broken config does not keep the weights from loading.
-    if path is not None and not stays_inside(path):
-        raise FormatError(
-            f"{name} gives transformers_weights as {quote(path)}; it must be a path within the "
-            "model's folder"
-        )
-    return path and str(path).removeprefix("./")
-
-
-def is_shard_index(head: bytes) -> bool:
-    return _JSON_OBJECT.match(head) is not None
-
-
-def parse_shard_index(name: str, text: bytes) -> dict[str, str]:
-    """The file that supplies each tensor."""
-
-    def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
-        fields = dict(pairs)
-        for key, value in pairs:
-            if value is not fields[key] and value != fields[key]:
-                raise FormatError(f"{name} gives {quote(key)} two values; remove one")
-        return fields
-
-    try:
-        weight_map = json.loads(text, object_pairs_hook=unique).get("weight_map")
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{name} is not valid JSON ({error}); fetch it again") from None
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise FormatError(f"{name} has no weight_map; name an index, a weights file or a folder")
-    paths: dict[str, str] = {}
-    for tensor, shard in weight_map.items():
-        if isinstance(shard, str) and shard in paths:
-            continue
-        if not stays_inside(shard):
-            raise FormatError(
-                f"{name} puts {quote(tensor)} in {quote(shard)}; a shard's path must lie within "
-                "the index's folder"
-            )
-        paths[shard] = shard.removeprefix("./")
-    return {tensor: paths[shard] for tensor, shard in weight_map.items()}
-
-
-def stays_inside(path: object) -> bool:
-    if not isinstance(path, str) or _UNSAFE.search(path):
-        return False
-    return not {"", ".."} & set(path.replace("\\", "/").split("/"))
+    return group_of(name, None) is not None

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError
 from streamer.formats.safetensors import checksums, header
 from streamer.formats.safetensors.header import MAX_HEADER_BYTES
-from streamer.resolve.discover import read_shard_index
+from streamer.resolve.manifests import read_shard_index
 from streamer.runtime.job import Job
 from streamer.sources import locate
 from streamer.units import PAGE, MiB, align
@@ -90,7 +90,7 @@ def find_existing(job: Job, path: str) -> tuple[bool, list[str]]:
     if names is not None and name + _INDEX not in names:
         return taken, []
     try:
-        listed = sorted(set(read_shard_index(locate(job, path + _INDEX).open()).values()))
+        listed = sorted(set(read_shard_index(job, locate(job, path + _INDEX).open()).values()))
     except (NotFoundError, DeniedError):
         return taken, []
     except FormatError:

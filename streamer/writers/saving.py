@@ -163,7 +163,7 @@ def _warn_if_hidden(job: Job, path: str) -> None:
     parent, _, name = path.rpartition("/")
     try:
         folder = locate(job, parent + "/")
-        first = discover(folder, None, lambda _: None)[0].location.name
+        first = discover(job, folder, None, lambda _: None).files[0].location.name
     except StreamerError:
         return  # A load of the folder would say why.
     if first != folder.child(name).name:

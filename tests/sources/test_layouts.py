@@ -1,6 +1,7 @@
 """Which files of a folder are its model."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -72,8 +73,6 @@ def test_an_ambiguous_folder_lists_its_choices(choices, others):
 @pytest.mark.parametrize(
     "names, variant, message",
     [
-        (TRAINER, None, "holds no weights; check the path$"),
-        ("checkpoint-5/ .git/", None, "its folders: 'checkpoint-5/'$"),
         ("model.fp16.safetensors", None, "use variant='fp16'"),
         ("model.safetensors model.bf16.safetensors", "fp16", "variant='bf16' or variant=None"),
         ("model-00002-of-00003.safetensors", None, "'model-00001-of-00003.*'model-00003-of"),
@@ -197,6 +196,7 @@ def test_the_config_may_name_the_weights(tensors, tmp_path, folder):
         with pytest.raises(error, match=path):
             streamer.load(folder)
     config.write_text("[not json")
+    shutil.rmtree(tmp_path / "real")
     assert_identical(streamer.load(folder), small_model(seed=1))
 
 

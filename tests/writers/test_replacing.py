@@ -73,6 +73,16 @@ def test_transformers_opens_a_sharded_folder(tmp_path):
         assert_identical(LlamaForCausalLM.from_pretrained(tmp_path).state_dict(), state)
 
 
+@pytest.mark.parametrize("shard_bytes", [None, SHARD])
+@pytest.mark.parametrize("text", ["[]", "null", "7", '"a"', "", '{"weight_map": [1]}'])
+@pytest.mark.filterwarnings("error::streamer.errors.StreamerWarning")
+def test_a_damaged_index_is_replaced(tmp_path, text, shard_bytes):
+    streamer.save(OLD, tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(text)
+    streamer.save(NEW, tmp_path, shard_bytes=shard_bytes)
+    assert_identical(streamer.load(tmp_path), NEW)
+
+
 def test_replacing_retires_only_the_old_checkpoint(tmp_path):
     index = write_sharded(OLD, tmp_path)
     weight_map = json.loads(index.read_text())["weight_map"] | {"other": "adapter.safetensors"}

@@ -1,0 +1,171 @@
+"""Pure: what a file or a folder is when no format reads it, and what to do about it.
+
+In each table the first row that matches wins. The patterns are compiled only when they are needed.
+"""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from streamer.sources.base import is_web_page
+
+
+class Kind(NamedTuple):
+    what: str
+    fix: str
+    weights: bool = True
+    """It may hold weights, or stands in for a file that does."""
+
+    def __str__(self) -> str:
+        return f"{self.what}; {self.fix}"
+
+
+_EXPORT = "use the model's safetensors, or export them with the library that wrote this"
+_FOLDER = "name the model's folder, or its file of weights"
+_FETCH = "check the URL and credentials that fetched it"
+_UNPACK = "unpack it, and name what comes out"
+_JOIN = "join them with the trainer's own converter, or give each rank its own file"
+
+RANK_PIECES = Kind(
+    "one rank's pieces of tensors, from torch's HuggingFaceStorageWriter, which records neither "
+    "the whole shapes nor the number of ranks",
+    "save with enable_consolidation=True, or join all the ranks' files with torch's "
+    "consolidate_safetensors_files",
+)
+DISTRIBUTED = Kind(
+    "a part of a torch distributed checkpoint, which is not supported",
+    "join it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER out.pt`",
+)
+RANK_PART = Kind("one rank's part of a checkpoint", _JOIN)
+TEXT = Kind("text, not weights", f"{_FOLDER}, or {_FETCH}", False)
+_PAGE = Kind("an HTML page, not the weights", _FETCH, False)
+_UNZIPPED = Kind("a part of an unpacked torch file", "name the file as it was, or zip it up again")
+_TENSORFLOW = Kind("a part of a TensorFlow checkpoint or SavedModel", _EXPORT)
+_UNFINISHED = Kind("an unfinished download", "let it finish, or fetch it again")
+_ZERO = Kind(
+    "a part of a DeepSpeed checkpoint, whose weights may be spread over the ranks' files",
+    "join them with the checkpoint's zero_to_fp32.py",
+)
+_ONE_OF_SEVERAL = r"consolidated\.0*[1-9]\d*\.pth|mp_rank_0*[1-9].*|.*world_size_(?!1_)\d+_rank.*"
+_UNFINISHED_NAME = r".*\.(incomplete|part|partial|crdownload|download|aria2)"
+
+_BY_BYTES = {
+    rb"version https://git-lfs": Kind("a Git LFS pointer, not the weights", "run `git lfs pull`"),
+    rb"# xet version": Kind("a Xet pointer, not the weights", "fetch it with git-xet"),
+    rb"(md5: \w+\s+)?outs:\s+- ": Kind("a DVC pointer, not the weights", "run `dvc pull`"),
+    rb"[./\w]*/annex/objects/": Kind("a git-annex pointer, not the weights", "run `git annex get`"),
+    rb"(\.\./)+blobs/[0-9a-f]{40}": Kind(
+        "a link of a Hub cache that was copied as text", "copy the snapshot with `cp -rL`"
+    ),
+    rb"\s*<(\?xml|Error|!--|script)": Kind("a server's XML or HTML reply", _FETCH, False),
+    rb'\s*\{\s*"(errors?|message|detail|code)"': Kind("a server's error, in JSON", _FETCH, False),
+    rb'\s*\{.*"(added_tokens|tokenizer_class)"': Kind("a tokenizer's file", _FOLDER, False),
+    rb'\s*\{.*"(model_type|architectures|_class_name|peft_type)"': Kind(
+        "a model's config", _FOLDER, False
+    ),
+    rb"\n.\n.<(unk|pad|s)>": Kind("a SentencePiece tokenizer", _FOLDER, False),
+    rb"(?=.{257}ustar).*model_(config\.yaml|weights)": Kind(
+        "a NeMo archive", "unpack it with `tar xf`, and name its model_weights.ckpt"
+    ),
+    rb".{257}ustar": Kind(
+        "a tar archive",
+        "unpack it, or if it is in torch's first format (as torchvision's oldest weights are), "
+        "load it with torch and save it again",
+    ),
+    rb"PK\x03\x04.{26}[ -~]*\.npy": Kind("an archive of NumPy arrays", _EXPORT),
+    rb"PK\x03\x04.*keras_version": Kind("a Keras model", _EXPORT),
+    rb"PK(\x03\x04(?!.*/data\.pkl)|\x05\x06)": Kind("a zip archive", _UNPACK),
+    rb"\x1f\x8b": Kind("compressed with gzip", _UNPACK),
+    rb"\x28\xb5\x2f\xfd": Kind("compressed with zstd", _UNPACK),
+    rb"\xfd7zXZ": Kind("compressed with xz", _UNPACK),
+    rb"BZh[1-9]": Kind("compressed with bzip2", _UNPACK),
+    rb"\x04\x22\x4d\x18": Kind("compressed with lz4", _UNPACK),
+    rb"7z\xbc\xaf": Kind("a 7z archive", _UNPACK),
+    rb"Rar!": Kind("a RAR archive", _UNPACK),
+    rb"GGUF": Kind("a GGUF file, which is not supported", "use the model's safetensors"),
+    rb"lmgg|fmgg|tjgg": Kind("a GGML file, which is not supported", "use the model's safetensors"),
+    rb"\x89HDF": Kind("an HDF5 file, such as Keras writes", _EXPORT),
+    rb"\x93NUMPY": Kind("a NumPy array", "read it with numpy.load, and save it as safetensors"),
+    rb"....TFL3": Kind("a TensorFlow Lite model", _EXPORT),
+    rb"....ET\d\d": Kind("an ExecuTorch program", _EXPORT),
+    rb"PAR1|ARROW1": Kind("a Parquet or Arrow table", _FOLDER, False),
+    rb"\x08\x01\x12|model_checkpoint_path:": _TENSORFLOW,
+    rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": Kind("an ONNX model", _EXPORT),
+    rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9].*[\xc7-\xc9].{1,4}\x01\x93": Kind(
+        "a Flax checkpoint, in msgpack", _EXPORT
+    ),
+    rb"\x80[\x02-\x05].*torch\.distributed\.checkpoint": DISTRIBUTED,
+    rb"\x80\x02.*\0storage.*ctorch\n\w+Storage\n": _UNZIPPED,
+    rb"\x80[\x02-\x05].*(torch|numpy)": Kind(
+        "a plain pickle, which is never run",
+        "if you trust it, read it with pickle, and save its tensors with torch.save",
+    ),
+    rb"\x80[\x02-\x05]": Kind("a plain pickle, which is never run", _FOLDER, False),
+    rb"\0{10,}\Z": Kind(
+        "only zeros at its start, as a download or a copy is before it is written",
+        "let that finish, or fetch it again",
+    ),
+    rb"[\t\n\r -~]{10,}\Z": TEXT,
+}
+
+# Files with no header of their own.
+_BY_NAME = {
+    r".*\.(data-\d+-of-\d+|ckpt(-\d+)?\.(index|meta))|(.*/)?variables\.index": _TENSORFLOW,
+    r".*\.onnx[._]data": Kind("the data of an ONNX model", _EXPORT),
+    r"(.*/)?openvino_[^/]*\.bin": Kind("the data of an OpenVINO model", _EXPORT),
+    r".*/data/\d+": _UNZIPPED,
+    _UNFINISHED_NAME: _UNFINISHED,
+}
+
+# Files that a format reads, though their tensors may not be the model's.
+_DOUBTFUL = {_UNFINISHED_NAME: _UNFINISHED, r".*zero_pp_rank_\w+_states\.pt": _ZERO}
+
+# A name that tells what its whole folder is.
+_BY_MEMBER = {
+    r".*\.distcp": DISTRIBUTED,
+    r"shard-\d+-model-\d+-of-\d+\.safetensors": RANK_PIECES,
+    r".*zero_pp_rank_\w+\.pt|zero_to_fp32\.py": _ZERO,
+    r"mp_rank_\d+.*|latest_checkpointed_iteration\.txt": Kind(
+        "a part of a Megatron or DeepSpeed checkpoint, saved rank by rank", _JOIN
+    ),
+    rf"{_ONE_OF_SEVERAL}|.*rank[_-]?0+([._-].*)?\.(pt|pth|bin|safetensors)": RANK_PART,
+    r"data\.pkl": _UNZIPPED,
+    r"saved_model\.pb|.*\.data-\d+-of-\d+": _TENSORFLOW,
+    r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt": Kind(
+        "a part of an Orbax checkpoint", _EXPORT
+    ),
+    r"snapshots/": Kind("where a Hub cache keeps revisions", "name a folder in it, or use hf://"),
+    r".*\.(part\d+(of\d+)?|001)": Kind("a part of a split file", "join the parts with `cat`"),
+    _UNFINISHED_NAME: _UNFINISHED,
+}
+
+
+def identify(name: str, head: bytes) -> Kind | None:
+    """What a file is, by its first bytes or, failing that, by its name."""
+    if is_web_page(head):
+        return _PAGE
+    start = head[:4096].removeprefix(b"\xef\xbb\xbf")
+    kinds = (kind for pattern, kind in _BY_BYTES.items() if re.match(pattern, start, re.DOTALL))
+    return next(kinds, None) or _named(_BY_NAME, name)
+
+
+def doubt_about(name: str) -> Kind | None:
+    """Why a file of this name may hold wrong tensors, although its headers are valid."""
+    return _named(_DOUBTFUL, name)
+
+
+def is_one_of_several(name: str) -> bool:
+    """Whether a file's name shows that other ranks have saved other parts of its model."""
+    return re.fullmatch(_ONE_OF_SEVERAL, name) is not None
+
+
+def identify_folder(names: Collection[str]) -> tuple[str, Kind] | None:
+    """The name that tells what a folder is, and what it tells."""
+    for pattern, kind in _BY_MEMBER.items():
+        if telling := min(filter(re.compile(pattern).fullmatch, names), default=None):
+            return telling, kind
+    return None
+
+
+def _named(table: dict[str, Kind], name: str) -> Kind | None:
+    return next((kind for pattern, kind in table.items() if re.fullmatch(pattern, name)), None)
