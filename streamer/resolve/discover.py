@@ -47,7 +47,7 @@ class Found(NamedTuple):
     folder: Location | None = None
     """Set if the source is a folder."""
     names: Sequence[str] = ()
-    """What the folder holds, if it can be listed."""
+    """The folder's names to account for, if it can be listed."""
 
 
 def discover(job: Job, location: Location, variant: str | None, warn: Warn) -> Found:
@@ -137,6 +137,8 @@ def _in_folder(job: Job, folder: Location, variant: str | None, warn: Warn) -> F
     has_config = not variant and (names is None or _CONFIG in names)
     if has_config and (path := _declared_weights(job, folder)):
         files = _chosen(f"{_CONFIG} names it", File(folder.child(path)))
+        # The config has chosen over the standard names, so those need no word.
+        names = [it for it in names or () if not it.startswith(("model.", "pytorch_model."))]
     elif names is None:
         files = _by_usual_names(job, folder, variant, warn)
     else:

@@ -51,6 +51,15 @@ def test_a_broken_config_that_chooses_the_weights(tensors, checkpoint, origin, s
             streamer.load(source)
 
 
+def test_a_valid_config_has_chosen_over_the_standard_name(checkpoint, tmp_path):
+    write(new := small_model(seed=1), tmp_path / "new.safetensors")
+    (tmp_path / "config.json").write_text('{"transformers_weights": "new.safetensors"}')
+    assert_identical(streamer.load(tmp_path), new)
+    (tmp_path / "config.json").write_text("")
+    with pytest.warns(StreamerWarning, match=r"left out: 'new\.safetensors'"):
+        streamer.load(tmp_path)
+
+
 def test_a_tensor_that_its_shard_lacks_matters_only_if_it_is_wanted(tensors, tmp_path):
     index = write_sharded(tensors, tmp_path)
     weight_map = json.loads(index.read_text())["weight_map"]
