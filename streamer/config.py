@@ -8,6 +8,10 @@ from .errors import OptionError, quote, require_type
 from .units import KiB, MiB
 
 
+class _Default(int):
+    """A count that the caller did not give. It reads as any other, and survives `replace`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """Tuning for a load. The defaults need none.
@@ -27,8 +31,11 @@ class Config:
     """Seconds that one network read may stay silent."""
     deadline: float | None = None
     """Seconds for the whole load."""
-    retries: int = 7
-    """Further attempts at a range after its first. Progress resets the count."""
+    retries: int = _Default(7)
+    """Further attempts at a range after its first. Progress, on any range, resets the count.
+
+    Unless it is given, a server that throttles is also waited for, for at least 90 seconds.
+    """
     cache_dir: str | os.PathLike[str] | None = None
     """A folder that keeps remote bytes for later loads. Processes may share it."""
     cache_bytes: int | None = None
@@ -61,6 +68,11 @@ class Config:
 def parse_config(config: Config | None) -> Config:
     require_type(config, Config, "config must be a streamer.Config")
     return config or Config()
+
+
+def given_retries(config: Config) -> int | None:
+    """`config.retries` if the caller chose it, even if that choice is the default's number."""
+    return None if isinstance(config.retries, _Default) else config.retries
 
 
 def _require_path(name: str, value: object) -> None:

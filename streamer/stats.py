@@ -27,6 +27,7 @@ class Stats:
     total_tensors: int
     seconds: float
     read_bytes: int
+    """Bytes that have been read, whether or not they have been copied to their destination."""
     read_seconds: float
     """Time during which at least one read was running."""
     copy_bytes: int
@@ -51,6 +52,11 @@ class Stats:
     @property
     def copy_gbps(self) -> float:
         return _rate(self.copy_bytes, self.copy_seconds)
+
+
+def progress_bytes(stats: Stats) -> int:
+    """The figure for a progress bar. It also counts bytes that are still in a staging buffer."""
+    return max(stats.bytes, min(stats.read_bytes, stats.total_bytes))
 
 
 def _rate(nbytes: int, seconds: float) -> float:

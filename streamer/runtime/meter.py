@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from streamer.stats import MemoryUse, Stats
 
@@ -87,6 +88,21 @@ class HostGauge:
         return MemoryUse(before=self._first.now, peak=self._peak, after=now)
 
 
+@dataclass
+class _Arrival:
+    """A remote chunk that is being received."""
+
+    nbytes: int
+    in_place: Sequence[tuple[int, int]]
+    """The start and the length of each part that goes straight to its destination."""
+    received: int = 0
+
+    @property
+    def completed(self) -> int:
+        received = self.received
+        return sum(min(max(received - start, 0), nbytes) for start, nbytes in self.in_place)
+
+
 class Meter:
     def __init__(self) -> None:
         self.started = time.perf_counter()
@@ -95,6 +111,8 @@ class Meter:
         self.gpu: Gauge | None = None
         self.upstream: Stats | None = None
         """The progress of the daemon that loads for us. It is shown until ours has passed it."""
+        self.waiting_for: str | None = None
+        """What holds the load up, as in "the server, which is throttling"."""
         self.path = "direct"
         self.total_bytes = 0
         self.total_tensors = 0
@@ -106,6 +124,25 @@ class Meter:
         self.reading = BusyTimer()
         self.copying = BusyTimer()
         self.waiting = BusyTimer()
+        self._arrivals: dict[int, _Arrival] = {}
+        """By thread, so that `received` finds its chunk through any cache or decoder."""
+        self._shown = 0, 0
+        self._showing = threading.Lock()
+
+    @contextmanager
+    def arriving(self, nbytes: int, in_place: Sequence[tuple[int, int]]) -> Iterator[None]:
+        """While this thread reads a chunk, show what it has `received`. Count the chunk after."""
+        self._arrivals[threading.get_ident()] = _Arrival(nbytes, in_place)
+        try:
+            yield
+        finally:
+            del self._arrivals[threading.get_ident()]
+
+    def received(self, nbytes: int) -> None:
+        """Call as bytes come from the network. Those of headers belong to no chunk."""
+        if arrival := self._arrivals.get(threading.get_ident()):
+            # A decoder may read more bytes than it gives.
+            arrival.received = min(arrival.received + nbytes, arrival.nbytes)
 
     def hold_host_figure(self) -> None:
         """Fix the host figure now. Shared memory leaves the resident set once it is unmapped."""
@@ -114,14 +151,15 @@ class Meter:
     def snapshot(self, *, done: bool = False) -> Stats:
         if self.upstream and not done and self.completed.value <= self.upstream.bytes:
             return replace(self.upstream, done=False)
+        completed, read = self._live_bytes()
         return Stats(
             done=done,
             path=self.path,
-            bytes=self.completed.value,
+            bytes=completed,
             total_bytes=self.total_bytes,
             tensors=self.tensors.value,
             total_tensors=self.total_tensors,
-            read_bytes=self.read.value,
+            read_bytes=read,
             read_seconds=self.reading.seconds,
             copy_bytes=self.copied.value,
             copy_seconds=self.copying.seconds,
@@ -131,3 +169,15 @@ class Meter:
             host_memory=self._held or self._host.sample(),
             gpu_memory=self.gpu.sample() if self.gpu else None,
         )
+
+    def _live_bytes(self) -> tuple[int, int]:
+        """The bytes completed and the bytes read, with those of chunks that are still arriving."""
+        with self._showing:
+            # A chunk leaves the arrivals before it joins the counters. Reading the counters first
+            # never counts it twice, and the last figures cover the moment when it is in neither.
+            completed, read = self.completed.value, self.read.value
+            for arrival in self._arrivals.copy().values():
+                completed += arrival.completed
+                read += arrival.received
+            self._shown = max(self._shown[0], completed), max(self._shown[1], read)
+            return self._shown

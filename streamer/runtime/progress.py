@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from streamer.errors import OptionError, require_type
-from streamer.stats import Stats
+from streamer.stats import Stats, progress_bytes
 
 from .job import Job
 
@@ -62,4 +62,6 @@ def listener(progress: Progress) -> Iterator[Callable[[Stats], object]]:
     columns = (bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn())
     with bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task("", total=None)
-        yield lambda stats: bar.update(task, completed=stats.bytes, total=stats.total_bytes or None)
+        yield lambda stats: bar.update(
+            task, completed=progress_bytes(stats), total=stats.total_bytes or None
+        )

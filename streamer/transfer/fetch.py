@@ -11,6 +11,7 @@ from streamer.devices.memory import HUGE_PAGE, address_of
 from streamer.planning.blocks import Block
 from streamer.planning.reads import NOWHERE, Chunk, RangeRead, stays_on_gpu
 from streamer.runtime.job import Job
+from streamer.runtime.meter import Meter
 from streamer.sources.base import Reader, Source
 from streamer.units import PAGE
 
@@ -36,10 +37,16 @@ class Fetcher:
         if source.gpu is None and source.fd is None:
             with source.reader(read.offset, read.nbytes) as reader:
                 for chunk in read.chunks:
-                    self._take(source, chunk, reader)
+                    metered = self._metered(reader, chunk) if source.remote else reader
+                    self._take(source, chunk, metered)
             return
         for chunk in read.chunks:  # These can seek, and most chunks need no reader.
             (self._forward if stays_on_gpu(source, chunk) else self._take)(source, chunk)
+
+    def _metered(self, reader: Reader, chunk: Chunk) -> Reader:
+        ops = chunk.ops if self.tracker.counted and not chunk.staged else ()
+        in_place = [(op.offset - chunk.offset, op.nbytes) for op in ops if op.block != NOWHERE]
+        return _Metered(reader, self.job.meter, chunk.nbytes, in_place)
 
     def _forward(self, source: Source, chunk: Chunk) -> None:
         """Queue copies straight from a resident model's GPU memory."""
@@ -110,6 +117,20 @@ class Fetcher:
             self.worker.submit(StagedChunk(source, chunk, buffer.array, places, buffer))
         else:  # numpy casts on one core, so let every reader cast its own chunks.
             self.worker.copy_here(StagedChunk(source, chunk, buffer.array, places, buffer))
+
+
+@dataclass
+class _Metered(Reader):
+    """Fills one chunk of a remote source, whose bytes show as progress while they arrive."""
+
+    reader: Reader
+    meter: Meter
+    nbytes: int
+    in_place: list[tuple[int, int]]
+
+    def fill(self, buffers: Sequence[memoryview]) -> None:
+        with self.meter.arriving(self.nbytes, self.in_place):
+            self.reader.fill(buffers)
 
 
 @dataclass

@@ -30,6 +30,7 @@ class ConcurrencyController:
 
     Stores such as S3 cap each connection, not the client. While reads stay about as fast as the
     fastest so far, more of them add speed. Once they slow down, they are sharing a limit.
+    A server that pushes back gets fewer requests than there are readers: see `ConcurrencyLimit`.
     """
 
     readers: int

@@ -23,7 +23,7 @@ class BlockTracker:
         self._blocks = blocks = plan.blocks
         self.to_fill = sum(block.mapping is None for block in blocks)
         """How many blocks are not mapped. They are the first ones."""
-        self._counted = destination.counted
+        self.counted = destination.counted
         self._bounded = destination.bounded
         self._read_ahead = sizing.read_ahead
         self._due = [block.stored_bytes for block in blocks]
@@ -35,7 +35,7 @@ class BlockTracker:
         self._lock = threading.Lock()
         self._released = threading.Condition()
         self._complete: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        if self._counted:
+        if self.counted:
             job.meter.total_bytes += sum(self._due)
             job.meter.total_tensors += sum(len(block.slots) for block in blocks)
         self.advance([{n: 0 for n in range(self.to_fill) if not self._due[n]}])
@@ -81,7 +81,7 @@ class BlockTracker:
                     if not due[number]:
                         self._completed_bytes += self._sizes[number] if self._bounded else 0
                         self._complete.put(number)
-        if self._counted:
+        if self.counted:
             self._job.meter.completed.add(total)
 
     def require_complete(self) -> None:
@@ -104,7 +104,7 @@ class BlockTracker:
             yield from self.completed(1)
 
     def delivered(self, block: Block) -> None:
-        if self._counted:
+        if self.counted:
             self._job.meter.tensors.add(len(block.slots))
 
     def release(self, number: int) -> None:

@@ -103,7 +103,8 @@ def make_certificate(folder):
 
 
 @contextmanager
-def start_nginx(folder, root):
+def start_nginx(folder, root, directives=""):
+    """`directives` go in the `http` block."""
     port, tls_port = free_port(), free_port()
     make_certificate(folder)
     temporary = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
@@ -113,7 +114,7 @@ def start_nginx(folder, root):
         {"user root;" if os.geteuid() == 0 else ""}
         events {{}}
         http {{
-            access_log off; sendfile on; keepalive_requests 100000;
+            access_log off; sendfile on; keepalive_requests 100000; {directives}
             {"".join(f"{kind}_temp_path {kind};" for kind in temporary)}
             server {{
                 listen 127.0.0.1:{port}; listen 127.0.0.1:{tls_port} ssl;

@@ -151,8 +151,8 @@ def test_18_a_lasting_403_fails_at_once(buckets, served, sleeps):
 
 
 def test_a_lasting_outage_is_backed_off_from_and_then_reported(buckets, served, sleeps):
-    buckets.meddle = lambda answer: answer.refuse(503)
-    with pytest.raises(OutageError, match="8 times in a row, last with: HTTP 503"):
+    buckets.meddle = lambda answer: answer.refuse(500)
+    with pytest.raises(OutageError, match="8 times in a row, last with: HTTP 500"):
         streamer.load(served)
     assert len(sleeps) == 7 and sleeps[0] <= 0.05 and sleeps[-1] >= 0.8
 

@@ -26,6 +26,15 @@ _BATCH = 512 * KiB
 _LONGEST_RECORD = 32 * KiB  # An upper bound. OpenSSL may already hold part of a TLS record.
 
 
+class _Response(http.client.HTTPResponse):
+    def begin(self) -> None:
+        """Skip interim responses, such as 103 Early Hints. `http.client` skips only 100."""
+        super().begin()
+        while 102 <= self.status < 200:
+            self.headers = None  # type: ignore[assignment]
+            super().begin()
+
+
 class Connection(io.RawIOBase):
     """To `http.client`, both the socket that it sends on and the stream that it parses."""
 
@@ -36,9 +45,11 @@ class Connection(io.RawIOBase):
         self._decryptor: Decryptor | None = None
         self._resources = ExitStack()
         self._parsed = 0
+        self.address: tuple[int, Any] = (0, None)
 
     def connect(self, family: int, address: Any) -> None:
         self.disconnect()  # From an address that failed.
+        self.address = family, address
         self._socket = self._resources.enter_context(socket.socket(family, socket.SOCK_STREAM))
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -72,6 +83,7 @@ class Connection(io.RawIOBase):
         """Send a request, and read the headers of its response."""
         client = http.client.HTTPConnection(origin.host, origin.port)
         client.default_port, client.sock = origin.default_port, self
+        client.response_class = _Response
         try:
             client.request(method, target, headers=headers)
         except ValueError:  # Its text would show the header.

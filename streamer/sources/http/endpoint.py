@@ -1,8 +1,10 @@
 """Requesting one object: credentials, redirects and what each status means."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from urllib.parse import urljoin
 
@@ -11,14 +13,30 @@ from streamer.runtime.job import Job
 from streamer.urls import basic_credentials, origin_of, redact, unsigned
 
 from .retry import retry_after
-from .stalls import StallDetector, TransientError
+from .stalls import StallDetector, StalledError, TransientError
 from .transport import ConnectionPool, Reply
 
 logger = logging.getLogger(__name__)
 
 _MOST_REDIRECTS = 10
-_REDIRECTS = (301, 302, 303, 307, 308)
+_REDIRECTS = (300, 301, 302, 303, 307, 308)
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
+_THROTTLING = (429, 503)
+_MOST_TARGET_FAILURES = 3
+
+
+class RejectedError(SourceError):
+    """The server does not take the request as it is, but may take one with fewer headers."""
+
+
+@dataclass(repr=False)
+class _Shortcut:
+    """Where `start` redirected to. Later requests go straight there."""
+
+    start: str
+    target: str
+    hops: int
+    failures: int = 0
 
 
 @dataclass(repr=False)  # Its URLs may hold secrets.
@@ -34,6 +52,9 @@ class Endpoint:
     ca_bundle: str | None = None
     pinned_url: str | None = None
     """Requested instead of `url` once that has begun to redirect to another file."""
+    _shortcut: _Shortcut | None = field(default=None, init=False)
+    _takes_shortcuts: bool = field(default=True, init=False)
+    _following: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     @property
     def identity(self) -> str:
@@ -49,25 +70,69 @@ class Endpoint:
         return reply.headers["Location"] if reply.status in _REDIRECTS else None
 
     def is_final(self, reply: Reply) -> bool:
-        return reply.status in (200, 206, 416)
+        return reply.status in (200, 203, 206, 416)
 
     def map_error(self, reply: Reply) -> Exception:
         """The error to raise for an unsuccessful reply."""
         return map_status(self.name, reply)
 
     def request(self, headers: Mapping[str, str], detector: StallDetector) -> Reply:
-        """Make one attempt, following any redirects."""
+        """Make one attempt. Redirects are followed once, and again when their target expires."""
         url, credentials = self.address()
         home, url = origin_of(url), self.pinned_url or url
-        for hops in range(_MOST_REDIRECTS):
-            self.job.guard.check_url(url, self.name)
-            origin = origin_of(url)
+
+        def send(to: str, *, ranged: bool = True) -> Reply:
+            self.job.guard.check_url(to, self.name)
+            origin = origin_of(to)
             make_pool = partial(ConnectionPool, self.job, origin, self.ca_bundle)
             pool = self.job.shared((origin, self.ca_bundle), make_pool)
+            fields = {name: value for name, value in headers.items() if ranged or name != "Range"}
             own = credentials if origin == home else {}
-            reply = pool.request(self.method, url, {**headers, **own}, detector)
+            return pool.request(self.method, to, {**fields, **own}, detector)
+
+        for _ in range(2):  # Once more, if another request has renewed the target meanwhile.
+            known = self._shortcut
+            if known is None or known.start != url or not self._takes_shortcuts:
+                break
+            if reply := self._take_shortcut(known, send):
+                return reply
+            with self._following:
+                if self._shortcut is known:
+                    # Ask for no range on the way, or the Hub signs the target for only that range.
+                    with suppress(DeniedError, RejectedError):
+                        return self._follow_redirects(url, send, unranged_hops=known.hops)
+                    self._takes_shortcuts = False
+        return self._follow_redirects(url, send)
+
+    def _take_shortcut(self, known: _Shortcut, send: Callable[[str], Reply]) -> Reply | None:
+        """The target's reply. `None` if it has expired, or keeps failing."""
+        if known.failures >= _MOST_TARGET_FAILURES:
+            return None
+        try:
+            reply = send(known.target)
+            if self.is_final(reply):
+                reply.redirected_to, known.failures = unsigned(known.target), 0
+                return reply
+            with reply:
+                if reply.status in (412, *TRANSIENT_STATUSES):
+                    raise self.map_error(reply)
+        except TransientError as error:
+            known.failures += not (error.throttled or isinstance(error, StalledError))
+            raise
+        return None
+
+    def _follow_redirects(
+        self, start: str, send: Callable[..., Reply], unranged_hops: int = 0
+    ) -> Reply:
+        url = start
+        for hops in range(_MOST_REDIRECTS):
+            reply = send(url, ranged=hops >= unranged_hops)
+            if hops < unranged_hops and self.is_final(reply):  # The way has become shorter.
+                reply.close()
+                reply = send(url)
             if self.is_final(reply):
                 reply.redirected_to = unsigned(url) if hops else ""
+                self._shortcut = _Shortcut(start, url, hops) if hops else None
                 return reply
             with reply:
                 target = self.redirect(reply)
@@ -75,7 +140,7 @@ class Endpoint:
                     raise self.map_error(reply)
             url = self.follow(url, target)
             self.job.guard.check_redirect(url, self.name)
-            if not detector.ranged:  # Once for a file, and not again for each of its ranges.
+            if self._takes_shortcuts:  # Otherwise it would be logged for each range.
                 logger.debug("%s: HTTP %d redirects to %s", self.name, reply.status, redact(url))
         raise SourceError(f"{self.name} redirects {_MOST_REDIRECTS} times; check the server")
 
@@ -94,7 +159,8 @@ class Endpoint:
 def map_status(name: str, reply: Reply, detail: str = "") -> Exception:
     status = f"HTTP {reply.status}" + (f" {detail}" if detail else "")
     if reply.status in TRANSIENT_STATUSES:
-        return TransientError(status, retry_after(reply.headers["Retry-After"]))
+        after = retry_after(reply.headers["Retry-After"])
+        return TransientError(status, after, throttled=reply.status in _THROTTLING)
     if reply.status in (404, 410):
         return NotFoundError(f"{name} does not exist ({status}); check the URL")
     if reply.status in (401, 403):
@@ -106,7 +172,8 @@ def map_status(name: str, reply: Reply, detail: str = "") -> Exception:
         return DeniedError(f"the proxy refused {name} ({status}); check http_proxy's credentials")
     if reply.status == 412:
         return replaced(name, status)
-    return SourceError(f"{name} answered {status}; check the URL and the server")
+    kind = RejectedError if reply.status in (400, 405, 406, 501) else SourceError
+    return kind(f"{name} answered {status}; check the URL and the server")
 
 
 def replaced(name: str, evidence: str) -> IntegrityError:

@@ -6,15 +6,18 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import TypeVar
 
+from streamer.config import Config, given_retries
 from streamer.runtime.job import Job
 from streamer.sources.base import OutageError, Reader, Source, fill_from, split
 from streamer.units import MiB
 
-from .stalls import StallDetector, StalledError, TransientError
+from .limit import ConcurrencyLimit, Slot, limit_for
+from .stalls import NoDescriptorError, StallDetector, StalledError, TransientError
 
 T = TypeVar("T")
 Attempt = Callable[[StallDetector], T]
@@ -26,34 +29,102 @@ logger = logging.getLogger(__name__)
 _FIRST_DELAY = 0.05
 _LONGEST_DELAY = 4.0
 _LONGEST_RETRY_AFTER = 60.0
+_PATIENCE = 90.0  # With a server that throttles every request.
 
 
 def retry(job: Job, name: str, attempt: Attempt[T], detector: StallDetector | None = None) -> T:
-    """Call `attempt` until it raises no `TransientError`, or `Config.retries` are used up."""
-    detector, failures = detector or StallDetector(job), 0
-    while True:
-        try:
-            return attempt(detector)
-        except StalledError as error:
-            job.raise_if_cancelled()
-            job.meter.retries.add()
-            logger.debug("%s: stalled (%s); retrying at once", name, error)
-        except TransientError as error:
-            job.raise_if_cancelled()
-            failures += 1
-            if failures > job.config.retries:
-                times = "once" if failures == 1 else f"{failures} times in a row"
-                raise error.final_error or OutageError(
-                    f"{name} failed {times}, last with: {error}; "
-                    "check the server and the network, or raise Config.retries"
-                ) from None
-            job.meter.retries.add()
-            ceiling = min(_LONGEST_DELAY, _FIRST_DELAY * 2 ** min(failures - 1, 16))
-            delay = error.after + random.uniform(ceiling / 4, ceiling)
-            logger.debug(
-                "%s: attempt %d failed (%s); retrying in %.2f s", name, failures, error, delay
-            )
-            job.sleep(delay)
+    """Call `attempt` until it raises no `TransientError`, or the retries are used up.
+
+    Each attempt may wait for its turn at the server, so hold no lock that another attempt takes.
+    """
+    limit, slot = limit_for(job, name), Slot()
+    try:
+        return _retry(job, name, attempt, detector or StallDetector(job), limit, slot)
+    finally:
+        limit.release(slot)
+
+
+def _retry(
+    job: Job,
+    name: str,
+    attempt: Attempt[T],
+    detector: StallDetector,
+    limit: ConcurrencyLimit,
+    slot: Slot,
+) -> T:
+    """As `retry`, but the caller releases the slot."""
+    state, successes = _RetryState(name, job.config), limit.successes
+    try:
+        while True:
+            limit.take(slot)
+            try:
+                result = attempt(detector)
+            except TransientError as error:
+                job.raise_if_cancelled()
+                others_served, successes = limit.successes != successes, limit.successes
+                crowded = detector.was_kept_out(error) and (others_served or limit.any_parked)
+                pushed_back = crowded or error.throttled or isinstance(error, NoDescriptorError)
+                if isinstance(error, StalledError):
+                    job.meter.retries.add()
+                    logger.debug("%s: stalled (%s); retrying at once", name, error)
+                    if pushed_back:
+                        limit.failed(slot, pushed_back=True)
+                    continue
+                delay = state.delay_after(error, others_served=others_served)
+                job.meter.retries.add()
+                if limit.failed(slot, pushed_back=pushed_back):
+                    job.meter.waiting_for = _obstacle(error)
+                job.sleep(delay)
+            else:
+                limit.succeeded(slot)
+                return result
+    finally:
+        job.meter.waiting_for = None
+
+
+@dataclass
+class _RetryState:
+    """The failures of one request. All but `attempts` start again when the server serves others."""
+
+    name: str
+    config: Config
+    attempts: int = 0
+    failures: int = 0
+    refusals: int = 0
+    """Throttled attempts that are being waited out. They are not among the `failures`."""
+    waited: float = 0.0
+
+    def delay_after(self, error: TransientError, *, others_served: bool) -> float:
+        """The seconds to wait before the next attempt. Raises if there is to be none."""
+        if others_served:
+            self.failures, self.refusals, self.waited = 0, 0, 0.0
+        self.attempts += 1
+        if error.throttled and given_retries(self.config) is None:
+            self.refusals += 1
+        else:
+            self.failures += 1
+        in_a_row, retries = self.failures + self.refusals, self.config.retries
+        if self.failures > retries or (self.refusals > retries and self.waited >= _PATIENCE):
+            times = "once" if in_a_row == 1 else f"{in_a_row} times in a row"
+            raise error.final_error or OutageError(
+                f"{self.name} failed {times}, last with: {error}; "
+                "check the server and the network, or raise Config.retries"
+            ) from None
+        # A request that spends no attempts must still slow down.
+        doublings = (self.attempts if others_served else in_a_row) - 1
+        ceiling = min(_LONGEST_DELAY, _FIRST_DELAY * 2 ** min(doublings, 16))
+        delay = error.after + random.uniform(ceiling / 4, ceiling)
+        self.waited += delay
+        logger.debug(
+            "%s: attempt %d failed (%s); retrying in %.2f s", self.name, self.attempts, error, delay
+        )
+        return delay
+
+
+def _obstacle(error: TransientError) -> str:
+    if isinstance(error, NoDescriptorError):
+        return "a free file descriptor"
+    return "the server, which is " + ("throttling" if error.throttled else "failing")
 
 
 def retry_after(header: str | None) -> float:
@@ -94,18 +165,36 @@ class _RangeReader(Reader):
         self._stop = self._body_stop = stop
         self._request = ExitStack()
         self._body: Receive | None = None
+        self._limit = limit_for(source.job, source.name)
+        self._slot = Slot()
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
-        fill_from(self._receive_with_retries, buffers)
+        try:
+            fill_from(self._receive_with_retries, buffers)
+        except BaseException:
+            self.close()
+            raise
+        if self._body is not None:
+            self._limit.park(self._slot, self._hang_up)
 
     def close(self) -> None:
+        self._limit.unpark(self._slot)
+        self._hang_up()  # First, so that the next request finds this connection idle.
+        self._limit.release(self._slot)
+
+    def _hang_up(self) -> None:
         self._body = None
         self._request.close()
 
     def _receive_with_retries(self, buffers: list[memoryview]) -> int:
         # Not a closure, which an error's traceback would keep alive along with the buffers.
-        attempt = partial(self._receive, buffers)
-        return retry(self._source.job, self._source.name, attempt, self._detector)
+        attempt, job = partial(self._receive, buffers), self._source.job
+        count = _retry(job, self._source.name, attempt, self._detector, self._limit, self._slot)
+        job.meter.received(count)
+        if self._position == self._body_stop:
+            self._detector.finished()
+            self.close()
+        return count
 
     def _receive(self, buffers: list[memoryview], _: StallDetector) -> int:
         try:
@@ -115,12 +204,9 @@ class _RangeReader(Reader):
                 cause = f"the body ended at byte {self._position} of {self._body_stop}"
                 raise TransientError(cause)
         except TransientError:
-            self.close()
+            self._hang_up()
             raise
         self._position += count
-        if self._position == self._body_stop:
-            self._detector.finished()
-            self.close()
         return count
 
     def _open(self) -> Receive:

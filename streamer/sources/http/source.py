@@ -4,26 +4,30 @@ import hashlib
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from email.message import Message
 from email.utils import mktime_tz, parsedate_tz
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit, urlunsplit
 
-from streamer.errors import SourceError
+from streamer.errors import IntegrityError, SourceError
 from streamer.runtime.job import Job
 from streamer.sources.base import PROBE_BYTES, Location, Source
 from streamer.units import MiB
 from streamer.urls import origin_of, redact, unsigned
 
-from .endpoint import Endpoint, replaced
+from .endpoint import Endpoint, RejectedError, replaced
 from .retry import Receive, RemoteSource, retry
 from .stalls import StallDetector, TransientError
 from .transport import Reply
 
 logger = logging.getLogger(__name__)
 
-_CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)")
+_CONTENT_RANGE = re.compile(r"(?:bytes[ =]*)?(\d{1,19})-(\d{1,19})(?:/(\d{1,19}|\*))?", re.I)
+_TRUE_SIZE = re.compile(r"(?:bytes[ =]*)?\*/(\d{1,19})", re.I)
+_COMPRESSED = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b", re.I)
+# The parameters of a link that say who may use it and until when, rather than what it leads to.
+_CREDENTIAL = re.compile(r"[\w-]*(token|sig|signature|expires|expiry|exp|hmac|md5|auth)=", re.I)
 # A digest, or Azure's clock. Other ETags, such as a time in seconds and a size, can fit two files.
 _UNIQUE_ETAG = re.compile(r'"([0-9a-fA-F]{32,}(-[0-9]+)?|0x[0-9A-F]{15})"')
 
@@ -71,6 +75,8 @@ class HttpSource(RemoteSource):
         """The URL that the first request ended at, if the validators are only valid for it."""
         self._target = ""
         """That URL without its signature, if a redirect led to it."""
+        self._sends_range = self._sends_if_match = True
+        self._bad_probes = 0
         if not retry(self.job, self.name, self._probe):
             self.job.sleep(1)  # Wait out this second, so that a later write changes the validators.
             retry(self.job, self.name, self._probe)
@@ -88,18 +94,34 @@ class HttpSource(RemoteSource):
     def request(
         self, start: int, stop: int, detector: StallDetector
     ) -> Iterator[tuple[Receive, int, int]]:
-        headers = {"Range": f"bytes={start}-{stop - 1}"}
-        if self._etag and self._etag.startswith('"'):  # A weak ETag never matches.
-            headers["If-Match"] = self._etag
-        with self._request_same_file(headers, detector) as reply:
+        with self._request_range(start, stop, detector) as reply:
             span = self._span(reply)
             self._require_same_version(reply, span)
             yield reply.receive, span.start, self.size if span.stop is None else span.stop
 
+    def _request_range(self, start: int, stop: int, detector: StallDetector) -> Reply:
+        """Ask for a range, leaving out each header that the server rejects."""
+        headers = _range(start, stop) if self._sends_range else {}
+        # A weak ETag never matches.
+        if self._sends_if_match and self._etag and self._etag.startswith('"'):
+            # Some servers fail an If-Match that is true. The reply's ETag shows a real change.
+            with suppress(RejectedError, IntegrityError):
+                return self._request_same_file(headers | {"If-Match": self._etag}, detector)
+            self._sends_if_match = False
+        if headers:
+            with suppress(RejectedError):
+                return self._request_same_file(headers, detector)
+        return self._request_same_file({}, detector)
+
     def _request_same_file(self, headers: dict[str, str], detector: StallDetector) -> Reply:
         """Read the file that was probed, even if a link such as `/latest` has moved since."""
         reply = self.endpoint.request(headers, detector)
-        if self._final_url is None or reply.redirected_to == self._target:
+        if reply.status == 416:
+            reply.close()
+            if _true_size(reply) not in (None, self.size):
+                raise replaced(self.name, f"it had {self.size} bytes and now has fewer")
+            raise RejectedError(f"{self.name} answered HTTP 416; check the server")
+        if self._final_url is None or _same_link(reply.redirected_to, self._target):
             return reply
         if self._target and unsigned(reply.url) != self._target:
             reply.close()
@@ -112,8 +134,7 @@ class HttpSource(RemoteSource):
 
     def _probe(self, detector: StallDetector) -> bool:
         """Learn the file's size, first bytes and version. False if the version is `too_fresh`."""
-        # A GET, because presigned URLs refuse HEAD.
-        with self.endpoint.request({"Range": f"bytes=0-{PROBE_BYTES - 1}"}, detector) as reply:
+        with self._request_head(detector) as reply:
             self._measure(reply)
             if self.endpoint.immutable:
                 return True
@@ -122,49 +143,121 @@ class HttpSource(RemoteSource):
                 self._final_url, self._target = reply.url, reply.redirected_to
             return not too_fresh(reply.headers)
 
-    def _measure(self, reply: Reply) -> None:
+    def _request_head(self, detector: StallDetector) -> Reply:
+        """A reply with the file's first bytes and its size: a range if it can be, or else whole."""
+        self._sends_range, self.sequential = False, True
+        with suppress(RejectedError), ExitStack() as unused:
+            # A GET, because presigned URLs refuse HEAD.
+            reply = unused.enter_context(self.endpoint.request(_range(0, PROBE_BYTES), detector))
+            size = _true_size(reply)
+            if size and size < PROBE_BYTES:  # The server refuses a range that ends past the file.
+                reply.close()
+                reply = unused.enter_context(self.endpoint.request(_range(0, size), detector))
+            if size == 0 or self._tells_size(reply):
+                unused.pop_all()
+                return reply
+        return self.endpoint.request({}, detector)
+
+    def _tells_size(self, reply: Reply) -> bool:
+        """Whether the reply to the first range will do. Notes what the server makes of `Range`."""
         if reply.status == 416:
-            self.size, self.head = 0, b""
+            return False
+        try:
+            span = self._span(reply)
+            if span.start:
+                raise TransientError(f"asked for byte 0, got byte {span.start}")
+        except TransientError:
+            self._bad_probes += 1
+            if self._bad_probes == 1:  # One bad reply does not make a load give up ranges.
+                raise
+            return False
+        if reply.status == 206 or span.stop != span.total:
+            self._sends_range, self.sequential = True, False
+            return span.total is not None
+        # A body as long as the range may be that range, passed off as the whole file.
+        self._sends_range = span.total != PROBE_BYTES
+        return self._sends_range
+
+    def _measure(self, reply: Reply) -> None:
+        if _true_size(reply) == 0:
+            self.size, self.head, self.sequential = 0, b"", False
             return
         span = self._span(reply)
         if span.start:
             raise TransientError(f"asked for byte 0, got byte {span.start}")
-        self.sequential = reply.status == 200
         self.head = reply.body(min(PROBE_BYTES, span.stop or PROBE_BYTES))
         if span.total is not None:
             self.size = span.total
-        elif self.sequential:
+        elif span.stop is None:
             scratch = memoryview(bytearray(MiB))
             self.size = len(self.head) + sum(iter(lambda: reply.receive([scratch]), 0))
         else:
             raise SourceError(f"{self.name} is served without its size; fix the server")
+        if self.sequential and self.size <= PROBE_BYTES:
+            self._sends_range = False  # Nothing shows that this server's 200s are not ranges.
 
     def _span(self, reply: Reply) -> _Span:
         if reply.status == 416:
-            raise replaced(self.name, f"it had {self.size} bytes and now has fewer")
-        encoding = reply.headers.get("Content-Encoding", "identity")
-        # S3 clients leave `aws-chunked` on objects that are stored plain.
-        if encoding.lower() not in ("", "identity", "aws-chunked"):
+            raise SourceError(f"{self.name} answered HTTP 416 for the whole file; fix the server")
+        # Other values, such as the `aws-chunked` that S3 clients leave, are on plain bytes.
+        if encoding := _COMPRESSED.search(reply.headers.get("Content-Encoding", "")):
             raise SourceError(
-                f"{self.name} is served with the encoding {encoding!r}; serve it uncompressed"
+                f"{self.name} is served with the encoding {encoding[0]!r}; serve it uncompressed"
             )
-        if reply.status == 200:
-            return _Span(0, reply.length, reply.length)
-        match = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
-        if match is None:
-            raise TransientError("a 206 without a valid Content-Range")
-        start, stop = int(match[1]), int(match[2]) + 1
-        if reply.length not in (None, stop - start):
-            raise TransientError(f"a range of {stop - start} bytes in a body of {reply.length}")
-        return _Span(start, stop, None if match[3] == "*" else int(match[3]))
+        span = _content_range(reply)
+        length = span.stop - span.start if span and span.stop is not None else None
+        if reply.status == 206:
+            if span and reply.length in (None, length):
+                return span
+            raise TransientError("a 206 without a Content-Range that fits its body")
+        # Some servers give a range the status 200. Only its length tells it from the whole file.
+        if span and reply.length == length:
+            return span
+        if span and reply.length is None and length != span.total:
+            raise TransientError("a 200 that may be a range or the whole file")
+        return _Span(0, reply.length, reply.length)
 
     def _require_same_version(self, reply: Reply, span: _Span) -> None:
         if span.total not in (None, self.size):
             raise replaced(self.name, f"it had {self.size} bytes and now has {span.total}")
         header, pinned = ("ETag", self._etag) if self._etag else ("Last-Modified", self._modified)
         seen = reply.headers[header]
-        if pinned and (seen or "").removeprefix("W/") != pinned.removeprefix("W/"):
+        if pinned and _bare(seen or "") != _bare(pinned):
             raise replaced(self.name, f"its {header} was {pinned!r} and is now {seen!r}")
+
+
+def _range(start: int, stop: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{stop - 1}"}
+
+
+def _content_range(reply: Reply) -> _Span | None:
+    match = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
+    if match is None:
+        return None
+    start, stop = int(match[1]), int(match[2]) + 1
+    if match[3] in (None, "*"):
+        return _Span(start, stop, None)
+    # Some servers repeat the end that was asked for, even if it is past the file's.
+    return _Span(start, min(stop, int(match[3])), int(match[3]))
+
+
+def _true_size(reply: Reply) -> int | None:
+    """The size that a 416 gives."""
+    match = _TRUE_SIZE.fullmatch(reply.headers.get("Content-Range", "").strip())
+    return int(match[1]) if match and reply.status == 416 else None
+
+
+def _bare(validator: str) -> str:
+    return validator.strip().removeprefix("W/").strip('"')
+
+
+def _same_link(first: str, second: str) -> bool:
+    """Whether two targets of a redirect differ in nothing but their tokens and expiry times."""
+
+    def lasting(url: str) -> list[str]:
+        return [part for part in re.split("[?&]", url) if not _CREDENTIAL.match(part)]
+
+    return first == second or lasting(first) == lasting(second)
 
 
 def too_fresh(headers: Message) -> bool:

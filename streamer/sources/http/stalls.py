@@ -29,13 +29,26 @@ _FEWEST_SAMPLES = 3
 class TransientError(Exception):
     """An error that is worth retrying, `after` the seconds that the server asked for.
 
-    `final_error` is raised if the retries run out.
+    `final_error` is raised if the retries run out. `throttled` means that the server asks for
+    fewer requests, so the load sends fewer at once, and waits longer before it gives up.
     """
 
-    def __init__(self, cause: str, after: float = 0, final_error: Exception | None = None) -> None:
+    def __init__(
+        self,
+        cause: str,
+        after: float = 0,
+        final_error: Exception | None = None,
+        *,
+        throttled: bool = False,
+    ) -> None:
         super().__init__(cause)
         self.after = after
         self.final_error = final_error
+        self.throttled = throttled
+
+
+class NoDescriptorError(TransientError):
+    """This process has no descriptor for one more connection."""
 
 
 class StalledError(TransientError):
@@ -62,6 +75,8 @@ class StallDetector:
     def __init__(self, job: Job, ranged: bool = False) -> None:
         self.ranged = ranged
         self.requests = 0
+        self.make_room: Callable[[], object] | None = None
+        """Set until a new connection is answered, and called for as long as that is overdue."""
         self._job = job
         self._backoff = 1
         self._mark = 0.0
@@ -81,7 +96,11 @@ class StallDetector:
             self._stats.latencies.append(self._spent)
             self._stats.quickest = min(self._stats.quickest, self._spent)
             self._stats.round_trips.append(self._stats.quickest)
-        self._due, self._silent = nbytes, 0.0
+        self._due, self._silent, self.make_room = nbytes, 0.0, None
+
+    def was_kept_out(self, error: TransientError) -> bool:
+        """Whether the request failed as it would at a server that queues or drops connections."""
+        return self._due is None and (isinstance(error, StalledError) or bool(self.make_room))
 
     def finished(self) -> None:
         if self._stats and self._received and self._spent:
@@ -93,6 +112,8 @@ class StallDetector:
         if self._silent >= self._job.config.timeout:
             raise TransientError(f"the server was silent for {self._job.config.timeout:g} s")
         if max(self._silent, self._window) >= _MIN_TIMEOUT:
+            if self.make_room:
+                self.make_room()
             timeout = self._timeout(flowing=False)
             if self._silent >= (self._timeout(flowing=True) if self._received else timeout):
                 self._give_up(f"the server was silent for {self._silent:.2f} s")

@@ -4,9 +4,11 @@
 hand over each piece as a new `bytes`.
 """
 
+import errno
 import http.client
 import ipaddress
 import itertools
+import os
 import socket
 import ssl
 import threading
@@ -16,20 +18,26 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-from streamer.errors import DeniedError, OptionError, SourceError
+from streamer.errors import BudgetError, DeniedError, OptionError, SourceError
 from streamer.protocol.http_client import NETWORK_ERRORS, tls_context
 from streamer.runtime.guard import Guard
 from streamer.runtime.job import Job
+from streamer.runtime.workers import raise_if_exhausted
 from streamer.sources.base import OutageError, map_errors
 from streamer.units import KiB
 from streamer.urls import Origin, basic_credentials, origin_of, request_target, scheme_of
 
 from .connection import Connection
-from .stalls import ServerStats, StallDetector, TransientError, interruptibly
+from .stalls import NoDescriptorError, ServerStats, StallDetector, TransientError, interruptibly
 
 _Address = tuple[int, Any]
 _DROPPED = (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError, ssl.SSLZeroReturnError)
+_HEADERS = {"Accept": "*/*", "Accept-Encoding": "identity", "User-Agent": "tensor-streamer"}
+# The pools of every job, since a server counts the idle connections of them all against its cap.
+_POOLS: "WeakValueDictionary[int, ConnectionPool]" = WeakValueDictionary()
+os.register_at_fork(after_in_child=_POOLS.clear)
 
 
 class Proxy(NamedTuple):
@@ -77,16 +85,18 @@ class ConnectionPool:
         self._lock = threading.Lock()
         self._addresses: list[_Address] = []
         self._failed: set[_Address] = set()
+        self._look_up_again = True
         self._turns = itertools.count()
         self._stats = ServerStats()
         job.add_cleanup(self._close)
+        _POOLS[id(self)] = self
 
     def request(
         self, method: str, url: str, headers: Mapping[str, str], detector: StallDetector
     ) -> "Reply":
         """Send one request. It follows no redirect, and accepts any status."""
         target = request_target(url)
-        fields = {"Accept-Encoding": "identity", "User-Agent": "tensor-streamer", **headers}
+        fields = {**_HEADERS, **headers}
         if self._proxy and self._origin.scheme == "http":
             target = f"http://{self._origin.authority.removesuffix(':80')}{target}"
             fields.update(self._proxy.headers)
@@ -97,6 +107,7 @@ class ConnectionPool:
                 connection, reused = Connection(), False
             try:
                 connection.detector = detector
+                detector.make_room = None if reused else self._close_idle
                 if not reused:
                     self._dial(connection)
                 detector.begin(self._stats)
@@ -108,10 +119,22 @@ class ConnectionPool:
                     raise
                 # A server may close an idle connection at any time, so just take another.
                 if not (reused and isinstance(error, _DROPPED)):
-                    raise self.map_error(error) from None
+                    raise self.map_error(connection, error) from None
 
-    def map_error(self, error: Exception) -> Exception:
+    def distrust(self, connection: Connection) -> None:
+        """After a failure, have the next attempt ask DNS again, and prefer another address."""
+        self._failed.add(connection.address)
+        self._look_up_again = True
+        self._close_idle()  # They may lead to the same broken server, or count against its cap.
+
+    def map_error(self, connection: Connection, error: Exception) -> Exception:
         """Map a socket's error to ours. Its text is kept only where it cannot hold the URL."""
+        try:
+            raise_if_exhausted(error)
+        except BudgetError as exhausted:
+            self._close_idle(everywhere=True)
+            return NoDescriptorError(str(error), final_error=exhausted)
+        self.distrust(connection)
         server, proxy = self._origin.authority, self._proxy
         if isinstance(error, ssl.SSLCertVerificationError):
             return SourceError(
@@ -140,6 +163,7 @@ class ConnectionPool:
             with self._lock:
                 context = tls_context(self._ca_bundle)
         except OSError as error:
+            raise_if_exhausted(error)
             raise SourceError(f"the CA bundle {self._ca_bundle} is unusable: {error}") from None
         connection.start_tls(context, self._origin.host)
 
@@ -151,6 +175,8 @@ class ConnectionPool:
             try:
                 return connection.connect(family, address)
             except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    raise
                 self._failed.add((family, address))
                 failure = error
             except TransientError:
@@ -161,11 +187,17 @@ class ConnectionPool:
     def _candidates(self) -> list[_Address]:
         """The addresses to try, rotated so that connections spread over all of them."""
         with self._lock:
-            if self._failed.issuperset(self._addresses):
+            if self._look_up_again or self._failed.issuperset(self._addresses):
                 if self._proxy:
                     self._guard_proxied()
-                self._addresses = self._look_up(self._next_hop)
-                self._failed.clear()
+                try:
+                    self._addresses = self._look_up(self._next_hop)
+                except socket.gaierror:
+                    if not self._addresses:  # Otherwise, the last answer is still worth a try.
+                        raise
+                self._look_up_again = False
+                if self._failed.issuperset(self._addresses):
+                    self._failed.clear()
             addresses = self._addresses
         turn = next(self._turns) % len(addresses)
         return sorted(
@@ -197,13 +229,20 @@ class ConnectionPool:
             return
         cause = f"the proxy {proxy.origin.authority} answered HTTP {response.status} for {target}"
         if response.status >= 500 or response.status == 429:
-            raise TransientError(cause)
+            raise TransientError(cause, throttled=response.status == 429)
         kind = DeniedError if response.status in (403, 407) else SourceError
         raise kind(f"{cause}; check https_proxy and its credentials, or use no_proxy")
 
+    def _close_idle(self, *, everywhere: bool = False) -> None:
+        """Close this process's idle connections to the server, or to every server."""
+        for reference in _POOLS.valuerefs():
+            if (pool := reference()) and (everywhere or pool._origin == self._origin):
+                pool._close()
+
     def _close(self) -> None:
-        while self.idle:
-            self.idle.pop().disconnect()
+        with suppress(IndexError):  # None is left.
+            while True:
+                self.idle.pop().disconnect()
 
 
 @dataclass(repr=False)
@@ -229,7 +268,7 @@ class Reply(AbstractContextManager["Reply"]):
 
         No buffer is empty, and together they are no longer than the rest of a body of known length.
         """
-        with map_errors(self._pool.map_error, *NETWORK_ERRORS):
+        with map_errors(partial(self._pool.map_error, self._connection), *NETWORK_ERRORS):
             if self._unread is None:
                 piece = self._response.read1(min(len(buffers[0]), 256 * KiB))
                 buffers[0][: len(piece)] = piece
@@ -240,6 +279,7 @@ class Reply(AbstractContextManager["Reply"]):
             else:
                 count = self._connection.receive(buffers)
         if not count:
+            self._pool.distrust(self._connection)
             raise TransientError(f"the connection closed with {self._unread} bytes still due")
         self._unread -= count
         return count
@@ -261,7 +301,9 @@ class Reply(AbstractContextManager["Reply"]):
         else:
             ended = not self._unread and not self._buffered
         self._response.close()
-        if ended and not self._response.will_close:
+        if failed := self.status >= 500 or self.status in (408, 429):
+            self._pool.distrust(self._connection)
+        if ended and not failed and not self._response.will_close:
             self._pool.idle.append(self._connection)
         else:
             self._connection.disconnect()
