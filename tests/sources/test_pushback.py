@@ -186,7 +186,7 @@ def test_the_limit_finds_a_cap_tries_it_ever_more_rarely_and_rises_when_it_goes(
         """Keep 64 requests wanting a slot. The oldest ends first, and those above `cap` fail."""
         refusals = 0
         for _ in range(requests):
-            limit._waiting += [Slot() for _ in range(64 - len(limit._waiting) - len(held))]
+            limit._waiting += [Slot() for _ in range(64 - len(limit._waiting) - len(limit._held))]
             limit._grant()
             held.extend(limit._held.difference(held))
             while len(held) > cap:

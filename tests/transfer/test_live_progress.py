@@ -62,17 +62,18 @@ def test_gaps_count_as_read_but_not_as_loaded(origin, tmp_path):
     assert_steady(stats)
 
 
-@pytest.mark.parametrize("key", [None, "secret"])
-def test_retries_and_decoding_leave_the_totals_as_for_a_local_file(origin, tmp_path, tensors, key):
+@pytest.mark.parametrize("decoded", [False, True])
+def test_retries_and_decoding_leave_the_totals_as_for_a_local_file(origin, tmp_path, decoded):
     def meddle(answer):
         if answer.start and len(answer.body) > 64 * KiB:
             answer.rate = 2 * MiB
             answer.cut = 50_000 if next(ranges) % 2 else None
 
-    streamer.save(tensors, tmp_path / "m.tensors", key=key)
+    weight = torch.ones(MiB // 8, dtype=torch.complex64)
+    torch.save({"w": weight.conj() if decoded else weight}, tmp_path / "m.pt")
     origin.meddle, ranges, local, remote = meddle, itertools.count(1), [], []
-    options = {"key": key, "config": Config(chunk_bytes=256 * KiB)}
-    streamer.load(tmp_path / "m.tensors", progress=local.append, **options)
-    streamer.load(f"{origin.url}/m.tensors", progress=remote.append, **options)
+    config = Config(chunk_bytes=200 * KiB)
+    streamer.load(tmp_path / "m.pt", progress=local.append, config=config)
+    streamer.load(f"{origin.url}/m.pt", progress=remote.append, config=config)
     assert remote[-1].retries and remote[-1].read_bytes == local[-1].read_bytes
     assert_steady(remote)

@@ -81,7 +81,8 @@ class ConcurrencyLimit:
         Until `unpark` or `take`, another thread may call `hang_up`, and release the slot.
         """
         with self._lock:
-            self._parked[slot] = _Parked(time.monotonic(), hang_up)
+            if slot in self._held:
+                self._parked[slot] = _Parked(time.monotonic(), hang_up)
 
     def unpark(self, slot: Slot) -> None:
         with self._lock:
