@@ -195,3 +195,12 @@ def test_a_new_target_that_may_be_another_file_is_not_taken(links, checkpoint):
     target = f"/{checkpoint.name}?revision={{}}"
     with pytest.raises(DeniedError, match="expired"):
         links(lambda revision, _, answer: revision or answer.start < 1 << 19, target=target)
+
+
+def test_nor_is_a_new_token_if_nothing_shows_the_version(links):
+    def accepts(token, _, answer):
+        del answer.headers["ETag"]
+        return token or answer.start < 1 << 19
+
+    with pytest.raises(DeniedError, match="expired"):
+        links(accepts)

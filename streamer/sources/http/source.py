@@ -121,7 +121,10 @@ class HttpSource(RemoteSource):
             if _true_size(reply) not in (None, self.size):
                 raise replaced(self.name, f"it had {self.size} bytes and now has fewer")
             raise RejectedError(f"{self.name} answered HTTP 416; check the server")
-        if self._final_url is None or _same_link(reply.redirected_to, self._target):
+        if self._final_url is None or reply.redirected_to == self._target:
+            return reply
+        # A token could also choose the file, so a new one is taken only with a validator to check.
+        if (self._etag or self._modified) and _same_link(reply.redirected_to, self._target):
             return reply
         if self._target and unsigned(reply.url) != self._target:
             reply.close()
@@ -257,7 +260,7 @@ def _same_link(first: str, second: str) -> bool:
     def lasting(url: str) -> list[str]:
         return [part for part in re.split("[?&]", url) if not _CREDENTIAL.match(part)]
 
-    return first == second or lasting(first) == lasting(second)
+    return lasting(first) == lasting(second)
 
 
 def too_fresh(headers: Message) -> bool:
