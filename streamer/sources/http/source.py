@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from email.message import Message
@@ -76,6 +77,7 @@ class HttpSource(RemoteSource):
         self._target = ""
         """That URL without its signature, if a redirect led to it."""
         self._sends_range = self._sends_if_match = True
+        self._longest_range = sys.maxsize
         self._bad_probes = 0
         if not retry(self.job, self.name, self._probe):
             self.job.sleep(1)  # Wait out this second, so that a later write changes the validators.
@@ -100,27 +102,31 @@ class HttpSource(RemoteSource):
             yield reply.receive, span.start, self.size if span.stop is None else span.stop
 
     def _request_range(self, start: int, stop: int, detector: StallDetector) -> Reply:
-        """Ask for a range, leaving out each header that the server rejects."""
-        headers = _range(start, stop) if self._sends_range else {}
+        """Ask for a range, or for as much of its start as the server gives at once."""
+        while True:
+            stop = min(stop, start + self._longest_range)
+            reply = self._request_if_match(
+                _range(start, stop) if self._sends_range else {}, detector
+            )
+            if reply.status != 416:
+                return reply
+            reply.close()
+            if stop - start <= PROBE_BYTES or _true_size(reply) not in (None, self.size):
+                raise replaced(self.name, f"it had {self.size} bytes and now has fewer")
+            self._longest_range = max(PROBE_BYTES, (stop - start) // 2)
+
+    def _request_if_match(self, headers: dict[str, str], detector: StallDetector) -> Reply:
         # A weak ETag never matches.
         if self._sends_if_match and self._etag and self._etag.startswith('"'):
             # Some servers fail an If-Match that is true. The reply's ETag shows a real change.
             with suppress(RejectedError, IntegrityError):
                 return self._request_same_file(headers | {"If-Match": self._etag}, detector)
             self._sends_if_match = False
-        if headers:
-            with suppress(RejectedError):
-                return self._request_same_file(headers, detector)
-        return self._request_same_file({}, detector)
+        return self._request_same_file(headers, detector)
 
     def _request_same_file(self, headers: dict[str, str], detector: StallDetector) -> Reply:
         """Read the file that was probed, even if a link such as `/latest` has moved since."""
         reply = self.endpoint.request(headers, detector)
-        if reply.status == 416:
-            reply.close()
-            if _true_size(reply) not in (None, self.size):
-                raise replaced(self.name, f"it had {self.size} bytes and now has fewer")
-            raise RejectedError(f"{self.name} answered HTTP 416; check the server")
         if self._final_url is None or reply.redirected_to == self._target:
             return reply
         # A token could also choose the file, so a new one is taken only with a validator to check.
