@@ -44,7 +44,7 @@ _PAUSES = (0.2, 0.6)  # Between attempts, before falling back on a possibly stal
 _UNSAFE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
 
-def hub_location(job: Job, url: str) -> Location:
+def hub_location(job: Job, url: str) -> "HubLocation":
     match = _URL.fullmatch(url.partition("://")[2])
     name, revision, path = match.groups() if match else ("", None, None)
     if (
@@ -174,6 +174,10 @@ class HubLocation(Location):
         listed = repo.ask(name, tree.listing, commit if cached else None) or {}
         repo.digests.update({os.path.join(path, it): digest for it, digest in listed.items()})
         return list(listed) or cached
+
+    def pinned(self) -> str:
+        """Its name, with the commit for its revision."""
+        return f"hf://{self._repo.id}@{self._repo.pin(self.name)}/{self._path}".rstrip("/")
 
     def child(self, path: str) -> Location:
         return HubLocation(self._repo, f"{self._path}/{path}")
