@@ -21,8 +21,8 @@ class Scheme(NamedTuple):
 
 
 SCHEMES = {
-    "http": Scheme("streamer.sources.http.source:HttpLocation"),
-    "https": Scheme("streamer.sources.http.source:HttpLocation"),
+    "http": Scheme("streamer.sources.hub.pasted:web_location"),
+    "https": Scheme("streamer.sources.hub.pasted:web_location"),
     "s3": Scheme("streamer.sources.s3:S3Location", ("AWS_",)),
     "gs": Scheme("streamer.sources.obstore:CloudLocation", ("GOOGLE_", "GCS_", "STORAGE_")),
     "az": Scheme("streamer.sources.obstore:CloudLocation", ("AZURE_",)),
@@ -47,6 +47,10 @@ def locate(job: Job, source: str) -> Location:
 
 def pin_source(job: Job, source: str) -> str:
     """A source on the Hub with its commit for its revision, or any other as it is. Blocks."""
+    if scheme_of(source) in ("http", "https"):
+        from .hub.pasted import hub_source
+
+        source = hub_source(source) or source
     if scheme_of(source) != "hf":
         return source
     from .hub.source import hub_location

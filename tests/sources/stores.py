@@ -73,12 +73,15 @@ def _tree_entry(file):
 
 
 class Hub:
-    """One repository, `org/repo`, whose large files lie on a CDN behind signed URLs."""
+    """One repository, whose large files lie on a CDN behind signed URLs."""
 
     def __init__(self, api, cdn):
         self.api, self.cdn = api, cdn
         self.refs = {}
+        self.type, self.id = "models", "org/repo"
         self.token = None
+        self.refusal = "GatedRepo"
+        """The answer to a request without `token`. A private repository's is `RepoNotFound`."""
         self.signatures = set()
         api.hub = cdn.hub = self
 
@@ -96,9 +99,11 @@ class Hub:
 class _HubHandler(Handler):
     def answer(self, path):
         hub, answer = self.server.hub, Answer(path, self, 0, 200, {}, b"")
-        route = re.fullmatch(r"(?:/api/models|/api/resolve-cache)?/org/repo/(\w+)/(.*)", path)
+        site = "" if hub.type == "models" else f"/{hub.type}"
+        roots = f"/api/{hub.type}|/api/resolve-cache|{site}(?=/{hub.id}/resolve/)"
+        route = re.fullmatch(rf"(?:{roots})/{hub.id}/(\w+)/(.*)", path)
         if not route or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
-            answer.refuse(401, X_Error_Code="GatedRepo" if route else "RepoNotFound")
+            answer.refuse(401, X_Error_Code=hub.refusal if route else "RepoNotFound")
             return answer
         verb, rest = route.groups()
         revision, _, inner = (rest, "", "") if verb == "revision" else rest.partition("/")
@@ -107,7 +112,7 @@ class _HubHandler(Handler):
         if not (self.server.root / commit).is_dir():
             answer.refuse(404, X_Error_Code="RevisionNotFound")
         elif verb == "revision":
-            answer.body = json.dumps({"id": "org/repo", "sha": commit}).encode()
+            answer.body = json.dumps({"id": hub.id, "sha": commit}).encode()
         elif verb == "tree" and file.is_dir():
             self._tree(answer, file, self.server.root / commit)
         elif verb == "tree" or not file.is_file():
@@ -115,7 +120,7 @@ class _HubHandler(Handler):
         elif verb == "small":
             return super().answer(f"/{commit}/{inner}")
         else:
-            target = f"/api/resolve-cache/org/repo/small/{commit}/{quote(inner)}"
+            target = f"/api/resolve-cache/{hub.id}/small/{commit}/{quote(inner)}"
             if file.suffix != ".json":
                 # The real signature is bound to the range that was asked for, if any.
                 hub.signatures.add((signature := secrets.token_hex(8), self.headers["Range"]))

@@ -235,11 +235,87 @@ def test_without_cached_weights_the_rate_limit_is_waited_out(hub, model, tmp_pat
     assert waits == [55, 55]
 
 
-def test_a_refusal_does_not_give_way_to_the_cache(hub, model, tmp_path):
+def test_a_refused_token_does_not_give_way_to_the_cache(hub, model, tmp_path, monkeypatch):
     download(hub, tmp_path, "model.safetensors")
-    hub.token = "revoked"
+    hub.token = "new"
+    monkeypatch.setenv("HF_TOKEN", "revoked")
     with pytest.raises(DeniedError):
         streamer.load(REPO)
+
+
+@pytest.mark.parametrize("refusal", ["RepoNotFound", "GatedRepo", None])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_cached_private_model_needs_no_token(hub, model, tensors, tmp_path, refusal, pinned):
+    source = f"{REPO}@{hub.refs['main']}" if pinned else REPO
+    hub.token, hub.refusal = "hf_secret", refusal
+    with pytest.raises((DeniedError, NotFoundError), match="HF_TOKEN"):
+        streamer.load(source)
+    hub.token = None
+    download(hub, tmp_path, "model.safetensors")
+    hub.token = "hf_secret"
+    with pytest.warns(StreamerWarning, match=f"without HF_TOKEN.*{hub.refs['main']}"):
+        assert_identical(streamer.load(source), tensors)
+
+
+def test_the_token_file_is_found_at_each_load(hub, model, tensors, tmp_path):
+    hub.token = "hf_secret"
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf" / "token").write_text("hf_secret\n")
+    assert_identical(streamer.load(REPO), tensors)
+
+
+@pytest.mark.parametrize(
+    "status, code, kind",
+    [
+        (400, None, streamer.SourceError),
+        (401, "RepoNotFound", NotFoundError),
+        (402, "EgressLimitReached", streamer.SourceError),
+        (403, "GatedRepo", DeniedError),
+        (403, None, DeniedError),
+        (429, None, OutageError),
+        (500, None, OutageError),
+    ],
+)
+@pytest.mark.parametrize("route", ["/revision/", "/resolve/"])
+def test_the_hubs_own_reason_is_shown(hub, model, monkeypatch, route, status, code, kind):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    headers = {"X_Error_Code": code, "X_Error_Message": "Over quota\x1b for hf_secret"}
+    hub.api.meddle = lambda answer: route in answer.path and answer.refuse(status, **headers)
+    with pytest.raises(kind, match=rf"HTTP {status} 'Over quota\\x1b for \*\*\*'"):
+        streamer.load(f"{REPO}/model.safetensors", config=Config(retries=0))
+
+
+@pytest.mark.parametrize("path", ["", "/model.safetensors"])
+@pytest.mark.parametrize("to_storage", [False, True])
+def test_a_mirror_that_redirects_keeps_the_digest(
+    hub, model, origin, monkeypatch, path, to_storage
+):
+    direct = describe(f"{REPO}/model.safetensors")
+    hub.signatures.add(("mirror", None))
+
+    def redirect(answer):
+        target = hub.api.url + answer.request.path
+        if to_storage and "/resolve/" in target:
+            target = f"{hub.cdn.url}/{target.partition('/resolve/')[2]}?Signature=mirror"
+        answer.refuse(308, Location=target)
+
+    origin.meddle = redirect
+    monkeypatch.setenv("HF_ENDPOINT", origin.url)
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    hub.api.answers.clear()
+    assert describe(f"{REPO}/model.safetensors") == direct
+    hub.cdn.meddle = lambda a: len(a.body) > 1 << 16 and setattr(a, "body", a.body[:-1] + b"!")
+    with pytest.raises(IntegrityError, match="fails its SHA"):
+        streamer.load(REPO + path, verify=True)
+    assert {a.request.headers["Authorization"] for a in hub.api.answers + hub.cdn.answers} == {None}
+
+
+def test_refresh_passes_over_a_damaged_copy(hub, model, tensors, tmp_path):
+    download(hub, tmp_path, "model.safetensors")
+    (blob,) = (tmp_path / "hf").glob("hub/*/snapshots/*/model.safetensors")
+    blob.resolve().chmod(0o644)
+    blob.write_bytes(blob.read_bytes()[:-1] + b"!")
+    assert_identical(streamer.load(REPO, config=Config(refresh=True)), tensors)
 
 
 def test_a_file_of_another_size_than_the_hub_says_is_refused(hub, model):
@@ -258,7 +334,7 @@ def test_what_is_missing_is_named(hub, model, source, cause):
 
 
 @pytest.mark.parametrize(
-    "rest", ["", "gpt2", "a/b@", "a/b/../c", "a/b@..%2F..", "a--b/c", "a/b/\0"]
+    "rest", ["", "datasets", "model/a/b", "a/b@", "a/b/../c", "a/b@..%2F..", "a--b/c", "a/b/\0"]
 )
 def test_a_malformed_name_is_refused(hub, rest):
     with pytest.raises(OptionError, match="hf://org/repo"):

@@ -1,110 +1,94 @@
-"""The Hub's settings and its local cache, which is only ever read."""
+"""Reading the Hub's local cache."""
 
+import hashlib
 import json
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
-from streamer.errors import DeniedError
+from huggingface_hub.file_download import repo_folder_name, try_to_load_from_cache
+
 from streamer.sources.layouts import WEIGHT_SUFFIXES, is_weights, needing_a_listing
 from streamer.sources.local import list_folder
+
+from . import settings
+from .names import Revision
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
-# Not from huggingface_hub, which reads them only on import and is slow to import.
-def endpoint() -> str:
-    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-
-
-def offline() -> bool:
-    return _is_set("HF_HUB_OFFLINE") or _is_set("TRANSFORMERS_OFFLINE")
-
-
-def token() -> str | None:
-    if _is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
-        return None
-    if not os.environ.get("HF_OIDC_RESOURCE"):
-        if given := os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN"):
-            return given.strip()
-        if not os.path.isfile(_folder("HF_TOKEN_PATH") or _home() / "token"):
-            return None
-    from huggingface_hub import get_token  # It refreshes and exchanges tokens.
-
-    try:
-        return get_token()
-    except Exception as error:
-        raise DeniedError(
-            f"the Hub's token cannot be had ({type(error).__name__}); run `hf auth login`"
-        ) from None
-
-
 class HubCache:
     """What the cache holds of one repository."""
 
-    def __init__(self, repository: str) -> None:
-        root = _folder("HF_HUB_CACHE") or _folder("HUGGINGFACE_HUB_CACHE") or _home() / "hub"
-        self._folder = root / f"models--{repository.replace('/', '--')}"
+    def __init__(self, revision: Revision) -> None:
+        self._id, self._type = revision.repository, revision.type
+        self.root = settings.cache_root()
+        self.folder: Path = self.root / repo_folder_name(repo_id=self._id, repo_type=self._type)
 
-    def commit(self, revision: str) -> str | None:
+    def commit(self, ref: str) -> str | None:
         with suppress(OSError, ValueError):
-            if COMMIT.fullmatch(commit := (self._folder / "refs" / revision).read_text().strip()):
+            if COMMIT.fullmatch(commit := (self.folder / "refs" / ref).read_text().strip()):
                 return commit
         return None
 
+    def snapshot(self, commit: str) -> Path:
+        return self.folder / "snapshots" / commit
+
     def file(self, commit: str, path: str) -> tuple[Path, str | None] | None:
         """The file, and the digest that its blob is named after."""
-        link = self._folder / "snapshots" / commit / path
-        if not os.path.isfile(link):
-            return None
-        return link, as_digest(link.readlink().name) if link.is_symlink() else None
+        with suppress(OSError, ValueError):
+            found = try_to_load_from_cache(self._id, path, self.root, commit, self._type)
+            if isinstance(found, str):
+                link = Path(found)
+                return link, as_digest(link.readlink().name) if link.is_symlink() else None
+        return None
 
     def has_weights(self, commit: str) -> bool:
         """Whether the snapshot has any weights. Many hold only a config or a tokenizer."""
-        files = (self._folder / "snapshots" / commit).rglob("*")
+        files = self.snapshot(commit).rglob("*")
         return any(file.name.endswith(tuple(WEIGHT_SUFFIXES)) for file in files)
 
     def blob(self, digest: str | None) -> Path | None:
         """A file with these contents, from whichever commit."""
-        if digest and os.path.isfile(blob := self._folder / "blobs" / digest):
+        if digest and os.path.isfile(blob := self.folder / "blobs" / digest):
             return blob
         return None
 
     def children(self, commit: str, path: str) -> list[str]:
         with suppress(OSError):
-            return list_folder(self._folder / "snapshots" / commit / path)
+            return list_folder(self.snapshot(commit) / path)
         return []
 
-    def maybe_partial(self, commit: str, path: str) -> list[str]:
-        """A folder's cached weights that may be only a part of the model on the Hub."""
+    def listing(self, commit: str, path: str) -> tuple[list[str], list[str]]:
+        """A folder's names, and apart from them the weights that may be only a part of a model."""
         cached = self.children(commit, path)
-        # Recent releases of huggingface_hub keep the listing of a snapshot that they download.
+        if not (doubtful := needing_a_listing(cached)):
+            return cached, []
+        with suppress(OSError, ValueError, TypeError):
+            listed = filter(is_weights, json.loads(self.listing_file(commit, path).read_bytes()))
+            return sorted({*cached, *listed}), []
+        # huggingface_hub keeps a listing too. Its reader would hold that in memory for good.
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            tree = json.loads((self._folder / "trees" / f"{commit}.json").read_bytes())
+            tree = json.loads((self.folder / "trees" / f"{commit}.json").read_bytes())
             places = [file.rpartition("/") for file in tree["files"]]
-            listed = {name for folder, _, name in places if folder == path and is_weights(name)}
-            if tree["format_version"] == 1 and listed <= set(cached):
-                return []
-        return needing_a_listing(cached)
+            weights = {name for folder, _, name in places if folder == path and is_weights(name)}
+            if tree["format_version"] == 1 and weights <= set(cached):
+                return cached, []
+        sure = [name for name in cached if name not in doubtful]
+        return sure if any(map(is_weights, sure)) else [], doubtful
+
+    def listing_file(self, commit: str, path: str) -> Path:
+        """Where a load that fills the cache keeps a folder's names.
+
+        Not in `trees/`, or `snapshot_download` would refuse the snapshot for lack of its README.
+        """
+        digest = hashlib.sha256(path.encode()).hexdigest()
+        return self.folder / ".streamer" / f"{commit}-{digest[:16]}.json"
 
 
 def as_digest(etag: str | None) -> str | None:
     """A SHA-256 for a large file, or git's SHA-1 for a small one."""
     digest = (etag or "").removeprefix("W/").strip('"')
     return digest if _DIGEST.fullmatch(digest) else None
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
-
-
-def _folder(variable: str) -> Path | None:
-    value = os.environ.get(variable)
-    return Path(os.path.expandvars(os.path.expanduser(value))) if value else None
-
-
-def _home() -> Path:
-    caches = _folder("XDG_CACHE_HOME") or Path(os.path.expanduser("~/.cache"))
-    return _folder("HF_HOME") or caches / "huggingface"

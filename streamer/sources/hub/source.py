@@ -1,22 +1,22 @@
-"""`hf://org/repo[@revision][/path]`: one commit of a model, from the local cache or the Hub."""
+"""`hf://[type/]org/repo[@revision][/path]`: one commit, from the local cache or the Hub."""
 
 import logging
 import os
-import re
 import threading
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote as escape
-from urllib.parse import unquote
+
+from huggingface_hub import hf_hub_url
 
 from streamer.errors import (
     DeniedError,
     FormatError,
     IntegrityError,
     NotFoundError,
-    OptionError,
-    quote,
+    SourceError,
     quote_all,
 )
 from streamer.runtime.job import Job
@@ -24,84 +24,76 @@ from streamer.sources.base import Location, OutageError, Source
 from streamer.sources.http.retry import Attempt, retry
 from streamer.sources.http.source import HttpSource
 from streamer.sources.http.stalls import StallDetector, StalledError, TransientError
-from streamer.sources.layouts import is_weights
 from streamer.sources.local import file_source
-from streamer.urls import redact
 
-from . import cache as hub_cache
-from .api import DownloadEndpoint, Hub, HubEndpoint, ResolveEndpoint
+from . import settings
+from .api import DownloadEndpoint, Hub, HubEndpoint, ResolveEndpoint, UnknownRepositoryError
 from .cache import COMMIT, HubCache
+from .cache_writer import CacheWriter
+from .filling import FillingSource
+from .names import Revision, parse_name
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
-_URL = re.compile(
-    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
-    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?",
-    re.ASCII,
-)
 _PAUSES = (0.2, 0.6)  # Between attempts, before falling back on a possibly stale cached copy.
-_UNSAFE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
 
 def hub_location(job: Job, url: str) -> "HubLocation":
-    match = _URL.fullmatch(url.partition("://")[2])
-    name, revision, path = match.groups() if match else ("", None, None)
-    if (
-        not name
-        or "--" in name
-        or _UNSAFE.search(url)
-        or {".", ".."} & set(unquote(url).split("/"))
-        or {"", ".."} & set(unquote(revision or "main").split("/"))
-    ):
-        raise OptionError(
-            f"{quote(redact(url))} names no model; write hf://org/repo, optionally followed by "
-            "@revision and /path"
-        )
-    repository = job.shared((_Repository, name, revision), lambda: _Repository(job, name, revision))
-    return HubLocation(repository, path or "")
+    revision, path = parse_name(url)
+    return HubLocation(job.shared(revision, partial(_Repository, job, revision)), path)
 
 
 class _Repository:
     """One revision of a repository, pinned to one commit for the whole job."""
 
-    def __init__(self, job: Job, repository: str, revision: str | None) -> None:
-        self.name = f"hf://{repository}" + (f"@{revision}" if revision else "")
+    def __init__(self, job: Job, revision: Revision) -> None:
+        self.type, self.id, self._ref, self.name = revision
         self.job = job
-        self.id = repository
-        self.cache = HubCache(repository)
-        self.hub = Hub(job, hub_cache.endpoint())
-        self.api = f"{self.hub.url}/api/models/{repository}"
+        self.full_id = self.id if self.type == "model" else f"{self.type}s/{self.id}"
+        self.cache = HubCache(revision)
+        self.writer: CacheWriter | None = None
+        """Set by `pin`, if the load fills the cache."""
+        self.hub = Hub(job, settings.endpoint())
+        self.api = f"{self.hub.url}/api/{self.type}s/{self.id}"
         self.digests: dict[str, str | None] = {}
         """By path, for the files in the listings so far."""
-        self._revision = unquote(revision or "main")
+        self.refresh = job.config.refresh and not settings.offline()
         self._cache_only = False
         self._lock = threading.Lock()
-        self._commit = self._revision if COMMIT.fullmatch(self._revision) else None
+        self._commit: str | None = None
 
     def pin(self, name: str) -> str:
-        url = f"{self.api}/revision/{escape(self._revision, safe='')}"
+        url = f"{self.api}/revision/{escape(self._ref, safe='')}"
         # Check even if the local cache will answer: it holds whatever this user ever fetched.
         self.job.guard.check_url(url, name)
         with self._lock:
             if self._commit is None:
-                cached = self.cache.commit(self._revision)
-                latest = HubEndpoint(self.job, name, url, hub=self.hub).latest_commit
-                self._commit = self.ask(name, latest, cached) or cached
-            if self._commit is None:
-                raise _not_cached(name)
+                cached = self._ref if COMMIT.fullmatch(self._ref) else self.cache.commit(self._ref)
+                request = HubEndpoint(self.job, name, url, hub=self.hub).latest_commit
+                latest = None if cached == self._ref else self.ask(name, request, cached)
+                self._commit = latest or cached
+                if self._commit is None:
+                    raise _not_cached(name)
+                if settings.fills_cache():
+                    ref = self._ref if latest else None
+                    self.writer = CacheWriter(self.job, self.cache, self._commit, ref)
             return self._commit
 
     def ask(self, name: str, request: Attempt[T], cached: str | None) -> T | None:
         """The Hub's answer, or `None` if the cache must give it, from its commit `cached`."""
-        if hub_cache.offline() or (cached and self._cache_only):
+        if settings.offline() or (cached and self._cache_only):
             return None
-        if not (cached and self.cache.has_weights(cached)):
+        if self.refresh or not (cached and self.cache.has_weights(cached)):
             return retry(self.job, name, request)
         try:
             return self._retry_briefly(request)
         except (TransientError, OutageError) as error:
             cause = str(error).partition(";")[0]
+        except (UnknownRepositoryError, DeniedError):
+            if self.hub.token:  # The Hub knows who asks, and has refused.
+                raise
+            cause = "it is refused without HF_TOKEN"
         self._cache_only = True
         self.job.warn(
             f"the Hub cannot be asked about {name} ({cause}); using commit {cached} from the "
@@ -136,8 +128,10 @@ class HubLocation(Location):
         repo, name, path = self._repo, self.name, self._path
         commit = repo.pin(name)
         if not path or self._cache.children(commit, path):
-            raise NotFoundError(f"{name} holds no weights; check its name")
-        url = f"{repo.hub.url}/{repo.id}/resolve/{commit}/{escape(path)}"
+            # Nothing has yet shown that a repository exists if it was named with its commit.
+            doubt = ", its commit and HF_TOKEN" if repo.name.endswith(commit) else ""
+            raise NotFoundError(f"{name} holds no weights that can be seen; check its name{doubt}")
+        url = hf_hub_url(repo.id, path, repo_type=repo.type, revision=commit, endpoint=repo.hub.url)
         resolver = ResolveEndpoint(self._job, name, url, hub=repo.hub)
         file, digest = self._cache.file(commit, path) or (None, None)
         digest = digest or repo.digests.get(path)
@@ -145,23 +139,21 @@ class HubLocation(Location):
             resolved = repo.ask(name, resolver.resolve, commit)
             digest = resolved[1] if resolved else None
         # Resolving has a rate limit of its own, so first look for the blob by its listed digest.
-        if file := file or self._cache.blob(digest):
+        if not repo.refresh and (file := file or self._cache.blob(digest)):
             source = self._open_cached(file)
         else:
             source, digest = self._open_remote(resolver)
         # Version by content, so that a commit to the README does not make the weights look new.
-        source.version = f"{repo.id}@{digest or commit}/{path}:{source.size}"
+        source.version = f"{repo.full_id}@{digest or commit}/{path}:{source.size}"
+        source.weak_version = False
         source.sha256 = bytes.fromhex(digest) if digest and len(digest) == 64 else None
-        return source
+        return self._filling(source, repo.writer, digest) if repo.writer else source
 
     def children(self) -> list[str]:
         repo, name, path = self._repo, self.name, self._path
         commit = repo.pin(name)
-        doubtful = self._cache.maybe_partial(commit, path)
-        cached = [it for it in self._cache.children(commit, path) if it not in doubtful]
-        if doubtful and not any(map(is_weights, cached)):
-            cached = []
-        if hub_cache.offline() and not cached:
+        cached, doubtful = self._cache.listing(commit, path)
+        if settings.offline() and not cached:
             if not doubtful:
                 raise _not_cached(name)
             raise FormatError(
@@ -173,11 +165,16 @@ class HubLocation(Location):
         tree = HubEndpoint(self._job, name, url, hub=repo.hub)
         listed = repo.ask(name, tree.listing, commit if cached else None) or {}
         repo.digests.update({os.path.join(path, it): digest for it, digest in listed.items()})
+        if listed and repo.writer:
+            repo.writer.save_listing(path, list(listed))
         return list(listed) or cached
 
     def pinned(self) -> str:
         """Its name, with the commit for its revision."""
-        return f"hf://{self._repo.id}@{self._repo.pin(self.name)}/{self._path}".rstrip("/")
+        commit = self._repo.pin(self.name)
+        if self._repo.writer:  # The loads of that name will not know the branch.
+            self._repo.writer.save_ref()
+        return f"hf://{self._repo.full_id}@{commit}/{self._path}".rstrip("/")
 
     def child(self, path: str) -> Location:
         return HubLocation(self._repo, f"{self._path}/{path}")
@@ -186,10 +183,11 @@ class HubLocation(Location):
         return HubLocation(self._repo, self._path.rpartition("/")[0])
 
     def _open_remote(self, resolver: ResolveEndpoint) -> tuple[Source, str | None]:
-        if hub_cache.offline():
+        if settings.offline():
             raise _not_cached(self.name)
         url, digest, size = retry(self._job, self.name, resolver.resolve)
-        blob = self._cache.blob(digest)
+        digest = digest or self._listed_digest()
+        blob = None if self._repo.refresh else self._cache.blob(digest)
         source = self._open_cached(blob) if blob else HttpSource(DownloadEndpoint(resolver, url))
         if size not in (None, source.size):
             raise IntegrityError(
@@ -198,6 +196,22 @@ class HubLocation(Location):
                 source=self.name,
             )
         return source, digest
+
+    def _listed_digest(self) -> str | None:
+        """For a mirror that sends a file straight to its storage, with no digest."""
+        if self._path not in self._repo.digests:
+            with suppress(SourceError):
+                self.parent().children()
+        return self._repo.digests.get(self._path)
+
+    def _filling(self, source: Source, writer: CacheWriter, digest: str | None) -> Source:
+        writer.opened[self._path] = digest
+        if not source.remote:
+            return source
+        if digest is None:
+            writer.warn(f"the Hub gives no digest for {self.name}; check HF_ENDPOINT")
+            return source
+        return FillingSource(source, writer, self._path, digest)
 
     def _open_cached(self, file: Path) -> Source:
         try:
