@@ -118,7 +118,8 @@ class _HubHandler(Handler):
         elif verb == "tree" or not file.is_file():
             answer.refuse(404, X_Error_Code="EntryNotFound")
         elif verb == "small":
-            return super().answer(f"/{commit}/{inner}")
+            answer = super().answer(f"/{commit}/{inner}")
+            answer.headers |= {"ETag": f'"{_etag(file)}"', "X-Repo-Commit": commit}
         else:
             target = f"/api/resolve-cache/{hub.id}/small/{commit}/{quote(inner)}"
             if file.suffix != ".json":
@@ -153,6 +154,8 @@ class _CdnHandler(Handler):
 def start_hub(root):
     root.mkdir()
     with start_origin(root, _HubHandler) as api, start_origin(root, _CdnHandler) as cdn:
+        # Older releases of huggingface_hub tell the two apart by their hosts alone.
+        cdn.url = cdn.url.replace("127.0.0.1", "localhost")
         yield Hub(api, cdn)
 
 
