@@ -1,12 +1,13 @@
 """Pure: how many readers and buffers a load gets, and how large its requests are."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from streamer.config import Config
 from streamer.formats.index import Checksum
 from streamer.sources.base import Source
-from streamer.units import PAGE, KiB, MiB, power_of_two_above, power_of_two_below
+from streamer.units import PAGE, KiB, MiB, align, power_of_two_above, power_of_two_below
 
 from .blocks import Block
 from .reads import RangeRead, stays_on_gpu
@@ -14,6 +15,7 @@ from .reads import RangeRead, stays_on_gpu
 _LOCAL_READERS = 16  # Cold disks and NFS need a deep queue.
 _REMOTE_READERS = 32
 _FEWEST_BUFFERS = 16
+_FEW_ROUNDS = 4
 _TINY_BYTES = 32 * KiB
 _MOST_REMOTE_READERS = 128  # 100 Gb/s, at what S3 gives one connection.
 
@@ -42,6 +44,9 @@ def size_for(
     # A small model is spread over all the readers too.
     per_reader = sum(block.nbytes for block in blocks) // readers
     read_bytes = _whole_pages(min(config.chunk_bytes, max(per_reader, 2 * MiB)))
+    if remote and read_bytes < per_reader <= _FEW_ROUNDS * read_bytes:
+        # Make whole rounds of equal reads, so that the last round leaves no connection idle.
+        read_bytes = align(math.ceil(per_reader / math.ceil(per_reader / read_bytes)), PAGE)
     unstaged = Sizing(
         readers=readers,
         most_readers=most,

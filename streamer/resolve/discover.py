@@ -105,6 +105,8 @@ def _chosen(reason: str, *files: File) -> list[File]:
 def matching_files(job: Job, sources: Sequence[str], patterns: Sequence[str]) -> list[str]:
     """What the first pattern that matches anything finds in a folder."""
     folder = sources[0]
+    if (name := locate(job, folder).name).startswith("hf://"):
+        folder = name  # A path cannot be added to `hf://gpt2`, or to a page of the Hub.
     for pattern in patterns:
         subfolder, _, glob = pattern.rpartition("/")
         inside = _join(folder, subfolder) if subfolder else folder

@@ -1,6 +1,7 @@
 """Carrying out one read, on a worker thread."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -61,10 +62,14 @@ class Fetcher:
 
     def _take(self, source: Source, chunk: Chunk, reader: Reader | None = None) -> None:
         self.tracker.admit(chunk)
-        if reader is None and not chunk.staged:
-            # The caller's tensors may overlap one another, or be shared with another process.
-            in_use = any(self.blocks[number].into for number in chunk.filled)
-            reader = (source.exact_reader if in_use else source.reader)(chunk.offset, chunk.nbytes)
+        if reader is not None or chunk.staged:
+            return self._read(source, chunk, reader)
+        # The caller's tensors may overlap one another, or be shared with another process.
+        in_use = any(self.blocks[number].into for number in chunk.filled)
+        with (source.exact_reader if in_use else source.reader)(chunk.offset, chunk.nbytes) as own:
+            self._read(source, chunk, own)
+
+    def _read(self, source: Source, chunk: Chunk, reader: Reader | None) -> None:
         if self.prefault is not None and chunk.device is HOST:
             addresses = [
                 None if op.block == NOWHERE else address_of(self.allocator.destinations(op)[0])
@@ -105,8 +110,9 @@ class Fetcher:
         with self.job.meter.reading:
             places = None if reader else _as_on_disk(chunk, direct=source.cached is False)
             if not (places and source.read_pages(view, chunk.offset, chunk.nbytes)):
-                reader = reader or source.reader(chunk.offset, chunk.nbytes)
-                reader.fill(_views(view, chunk, places := chunk.places))
+                span = chunk.offset, chunk.nbytes
+                with nullcontext(reader) if reader else source.reader(*span) as opened:
+                    opened.fill(_views(view, chunk, places := chunk.places))
         self.job.meter.read.add(chunk.nbytes)
         if chunk.checksums:
             source.require_unchanged()  # A write would otherwise be reported as damage.

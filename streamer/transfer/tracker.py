@@ -138,7 +138,7 @@ class BlockTracker:
 
 
 def _opened_by(count: int, reads: Sequence[RangeRead]) -> list[int]:
-    """For each block, the earliest block with which a chunk reaches it or any later one."""
+    """For each block: the first block of the earliest chunk that fills it, or a later one."""
     firsts = list(range(count))
     for filled in (chunk.filled for read in reads for chunk in read.chunks if chunk.filled):
         first = min(filled)

@@ -19,7 +19,7 @@ from .header import MAX_HEADER_BYTES, TORCH_NAMES
 
 SUFFIXES = (".safetensors",)
 
-_MAX_CONTAINERS = 3 * MAX_TENSORS  # A tensor has two lists and an object.
+_MAX_CONTAINERS = 3 * MAX_TENSORS  # Each tensor's JSON has two lists and an object.
 _NUMBER = "(0|[1-9][0-9]{0,18})"
 # A tensor's name, its object up to its offsets (which experts repeat), its start and its stop.
 _TENSOR = re.compile(
@@ -46,7 +46,7 @@ def read_index(source: Source, context: Context) -> Index:
         raise _invalid(source, f"its header claims {length} bytes, above {MAX_HEADER_BYTES}")
     if 8 + length > source.size:
         raise truncated(source, 8 + length)
-    context.job.claim_memory(source.name, 12 * length)  # About 10 times, once parsed.
+    context.job.claim_memory(source.name, 12 * length)  # Parsing takes about 10 times its size.
     header = source.read(8, length)
     if length > 2 * _MAX_CONTAINERS:  # An empty list takes 3 bytes here, and 64 once parsed.
         count = header.count(b"[") + header.count(b"{")
