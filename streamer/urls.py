@@ -10,6 +10,12 @@ from urllib.parse import quote, unquote, urlsplit
 from .errors import OptionError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_ACCESS_POINT = re.compile(
+    r"(arn:[\w:-]+:(?:outpost/[\w-]+/)?accesspoint/[\w.-]+)(?:/(.*))?", re.DOTALL
+)
+_VERSION = re.compile(r"(.*)\?versionId=([\w.~%+=-]+)", re.DOTALL | re.ASCII)
+# In these URLs, a plain word before `@` is a container, and no secret.
+_CONTAINER = re.compile(r"(abfss?|wasbs?)://[\w$-]+@[^@/?#]+(?![^/?#])[^?#]*", re.IGNORECASE)
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
 # The signatures of S3, GCS, CloudFront and Azure, and what each signer adds beside its own.
@@ -51,8 +57,34 @@ def redact(source: str) -> str:
     """A source without the parts of a URL that may hold a secret."""
     if scheme_of(source) in (None, "file"):
         return source
+    if in_container := _CONTAINER.match(source):
+        return in_container[0]
     scheme, _, rest = source.partition("://")
-    return f"{scheme}://{re.sub(r'^[^/]*@', '', re.split('[?#]', rest)[0])}"
+    shown = f"{scheme}://{re.sub(r'^[^/]*@', '', re.split('[?#]', rest)[0])}"
+    version = split_version(source)[1] if scheme.lower() == "s3" else None
+    return f"{shown}?versionId={version}" if version else shown
+
+
+def without_secrets(text: str, *secrets: str) -> str:
+    """A server's or a library's text without `secrets`, or any word long enough to be one."""
+    for secret in filter(None, secrets):
+        text = text.replace(secret, "...")
+    return re.sub(r"://[^\s/]*@|[\w+/=%.-]{32,}", "...", text)
+
+
+def split_bucket(url: str) -> tuple[str, str]:
+    """The bucket and the key of an `s3://` URL. An access point's ARN counts as a bucket."""
+    rest = url.partition("://")[2]
+    if match := _ACCESS_POINT.fullmatch(rest):
+        return match[1], match[2] or ""
+    bucket, _, key = rest.partition("/")
+    return bucket, key
+
+
+def split_version(key: str) -> tuple[str, str | None]:
+    """An S3 key or URL without its `?versionId=`, and that version, still percent-encoded."""
+    match = _VERSION.fullmatch(key)
+    return (match[1], match[2]) if match else (key, None)
 
 
 def unsigned(url: str) -> str:

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 from streamer.errors import NotAllowedError, OptionError, quote
 from streamer.runtime.guard import Guard
 from streamer.sources import SCHEMES, local_path
-from streamer.urls import origin_of, redact, scheme_of
+from streamer.urls import origin_of, redact, scheme_of, split_version
 
 _WEB = ("http", "https")
 _STORES = tuple(scheme for scheme in SCHEMES if scheme not in _WEB)
@@ -33,6 +33,7 @@ class _Url(NamedTuple):
     segments: tuple[str, ...]
     """The parts of the path, not yet percent-decoded."""
     revision: str | None = None
+    """A revision on the Hub, or an object's version on S3."""
 
 
 class AllowGuard(Guard):
@@ -143,8 +144,8 @@ def _split(url: str) -> _Url:
     if scheme in _WEB:
         _, host, port = origin_of(url)
         return _Url(scheme, host, port, tuple(urlsplit(url).path.split("/")[1:]))
+    url, revision = split_version(url) if scheme == "s3" else (url, None)
     host, *segments = url.partition("://")[2].split("/")
-    revision = ""
     if scheme == "hf" and segments:
         segments[0], _, revision = segments[0].partition("@")
     return _Url(scheme, host, None, tuple(segments), revision or None)

@@ -9,7 +9,7 @@ from streamer.errors import OptionError, quote, quote_all
 from streamer.formats.tensorizer.headers import KEY_BYTES
 from streamer.sources import local_path
 from streamer.units import PAGE, MiB, parse_size
-from streamer.urls import redact, scheme_of
+from streamer.urls import redact, scheme_of, split_bucket
 
 _BY_SUFFIX = {
     ".safetensors": "safetensors",
@@ -96,7 +96,7 @@ def _parse_path(destination: str | os.PathLike[str]) -> str:
     scheme = scheme_of(path)
     if scheme == "s3":
         require_text(path)
-        bucket, _, key = path.partition("://")[2].partition("/")
+        bucket, key = split_bucket(path)
         if not bucket or "@" in bucket:
             raise OptionError(f"{quote(redact(path))} names no bucket; write s3://bucket/key")
         return f"s3://{bucket}/{key}"

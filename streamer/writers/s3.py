@@ -2,8 +2,8 @@
 
 import base64
 import hashlib
-import os
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -11,23 +11,27 @@ from functools import partial
 from typing import Any
 
 import botocore.config
-import botocore.session
 import torch
 from botocore import exceptions as errors
 
 from streamer.errors import DeniedError, NotFoundError, OptionError, SourceError, quote
 from streamer.runtime.job import Job
 from streamer.sources.base import map_errors
-from streamer.sources.http.retry import retry
+from streamer.sources.http.retry import retry, retry_after
 from streamer.sources.http.stalls import TransientError
+from streamer.sources.s3.protocol import describe
+from streamer.sources.s3.settings import CUSTOMER_KEY, Settings, customer_key
+from streamer.sources.variables import first_set
 from streamer.units import MiB, align
+from streamer.urls import split_bucket
 
 from .base import Backend
 
 _SMALLEST_PART = 5 * MiB
 _MOST_PARTS = 10_000
 _MOST_UPLOADS = 32
-_TRANSIENT_CODES = ("RequestTimeout", "ExpiredToken", "BadDigest", "InternalError", "SlowDown")
+_TRANSIENT_CODES = ("RequestTimeout", "ExpiredToken", "BadDigest", "InternalError")
+_DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")
 
 
 def part_size(size: int, wanted: int) -> int:
@@ -45,21 +49,52 @@ def open_backend(job: Job, name: str) -> Backend:
         # Many stores refuse the newer checksums. All of them check a Content-MD5.
         options["request_checksum_calculation"] = "when_required"
     try:
-        session, region = botocore.session.get_session(), os.environ.get("AWS_REGION") or None
+        settings = Settings()
+        if settings.unsigned:
+            options["signature_version"] = botocore.UNSIGNED
         # Trust SSL_CERT_FILE as reads do. botocore does not know it.
-        trusted = session.get_config_variable("ca_bundle") or os.environ.get("SSL_CERT_FILE")
+        trusted = settings.ca_bundle or first_set("SSL_CERT_FILE")
         config = botocore.config.Config(**options)
-        client = session.create_client("s3", region, verify=trusted or None, config=config)
+        client = settings.session.create_client(
+            "s3", settings.region, verify=trusted, config=config
+        )
     except (errors.BotoCoreError, ValueError) as error:
         raise SourceError(f"{name}: {error}; check the AWS configuration") from None
     job.add_cleanup(client.close)
+    parameters = _encryption(client.meta.endpoint_url)
+    if settings.requester_pays:
+        parameters["RequestPayer"] = "requester"
+    client.meta.events.register("provide-client-params.s3", partial(_add_parameters, parameters))
     remove = partial(_clean_up, job, client, "delete_object")
     # One writer, since each keeps parts half full. The uploads still run side by side.
     return Backend(1, partial(_Upload, job, client), remove)
 
 
+def _encryption(url: str) -> dict[str, str]:
+    """How S3 is to encrypt new objects. Empty leaves that to the bucket."""
+    kms_key = first_set("AWS_SSE_KMS_KEY_ID")
+    kind = first_set("AWS_SERVER_SIDE_ENCRYPTION") or (kms_key and "aws:kms")
+    if kind and kind != "sse-c":
+        named = {"SSEKMSKeyId": kms_key} if kms_key and kind.startswith("aws:kms") else {}
+        return {"ServerSideEncryption": kind, **named}
+    if key := customer_key(url):
+        names = "SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5"
+        return dict(zip(names, ("AES256", *key), strict=True))
+    if kind:
+        raise OptionError(
+            f"AWS_SERVER_SIDE_ENCRYPTION is sse-c, which needs a key; set {CUSTOMER_KEY}"
+        )
+    return {}
+
+
+def _add_parameters(extra: dict[str, str], params: dict[str, Any], model: Any, **_: object) -> None:
+    """Give an operation those of the `extra` parameters that it takes."""
+    if model.name != "CreateSession":  # A session always has its bucket's encryption.
+        params.update({name: extra[name] for name in extra.keys() & model.input_shape.members})
+
+
 def _call(job: Job, client: Any, operation: str, path: str, **arguments: object) -> Any:
-    bucket, _, key = path.partition("://")[2].partition("/")
+    bucket, key = split_bucket(path)
 
     def attempt(_: object) -> Any:
         with map_errors(partial(_map_error, path), errors.BotoCoreError, errors.ClientError):
@@ -83,12 +118,14 @@ class _Upload:
         self._abort = partial(_clean_up, job, client, "abort_multipart_upload")
         self._part_bytes = part_size(size, job.config.chunk_bytes)
         self._filling: dict[int, tuple[bytearray, int]] = {}
-        self._etags: dict[int, str] = {}
+        self._parts: dict[int, dict[str, object]] = {}
         uploads = job.config.staging_bytes // 2 // self._part_bytes
         uploads = min(max(uploads, 1), _MOST_UPLOADS)
         self._free_uploads = threading.Semaphore(uploads)
         self._uploaders = ThreadPoolExecutor(uploads, "streamer-upload")
-        self._id: str | None = self._call("create_multipart_upload", path)["UploadId"]
+        self._by_crc = split_bucket(path)[0].endswith(_DIRECTORY_BUCKET)  # Those take no MD5.
+        algorithm = {"ChecksumAlgorithm": "CRC32"} if self._by_crc else {}
+        self._id: str | None = self._call("create_multipart_upload", path, **algorithm)["UploadId"]
         job.add_cleanup(self._discard)
 
     def write(self, offset: int, data: memoryview, on_gpu: torch.Tensor | None = None) -> None:
@@ -111,10 +148,10 @@ class _Upload:
     def flush(self) -> None:
         self._uploaders.shutdown()
         self._job.raise_if_cancelled()
-        assert len(self._etags) == -(-self._size // self._part_bytes), "the encoder left a gap"
+        assert len(self._parts) == -(-self._size // self._part_bytes), "the encoder left a gap"
 
     def publish(self) -> None:
-        parts = [{"PartNumber": n, "ETag": etag} for n, etag in sorted(self._etags.items())]
+        parts = [self._parts[number] for number in sorted(self._parts)]
         upload = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
         self._call("complete_multipart_upload", self._path, **upload)
         self._id = None
@@ -135,23 +172,36 @@ class _Upload:
     def _send(self, number: int, part: bytearray) -> None:
         try:
             self._job.raise_if_cancelled()
-            md5 = base64.b64encode(hashlib.md5(part, usedforsecurity=False).digest()).decode()
-            body = {"UploadId": self._id, "PartNumber": number, "Body": part, "ContentMD5": md5}
-            self._etags[number] = self._call("upload_part", self._path, **body)["ETag"]
+            checksum = _crc32(part) if self._by_crc else _md5(part)
+            body = {"UploadId": self._id, "PartNumber": number, "Body": part, **checksum}
+            etag = self._call("upload_part", self._path, **body)["ETag"]
+            listed = checksum if self._by_crc else {}
+            self._parts[number] = {"PartNumber": number, "ETag": etag, **listed}
         except Exception as error:
             self._job.abort(error)
         finally:
             self._free_uploads.release()
 
 
+def _md5(part: bytearray) -> dict[str, str]:
+    digest = hashlib.md5(part, usedforsecurity=False).digest()
+    return {"ContentMD5": base64.b64encode(digest).decode()}
+
+
+def _crc32(part: bytearray) -> dict[str, str]:
+    return {"ChecksumCRC32": base64.b64encode(zlib.crc32(part).to_bytes(4)).decode()}
+
+
 def _map_error(path: str, error: Exception) -> Exception:
     """botocore's own text can hold the endpoint's URL or a server's page, so little is kept."""
     if isinstance(error, errors.ClientError):
-        status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
-        code = error.response.get("Error", {}).get("Code")
-        answer = f"HTTP {status} {quote(code, 64)}"
-        if status in (408, 429, 500, 502, 503, 504) or code in _TRANSIENT_CODES:
-            return TransientError(answer)
+        reply, fields = error.response["ResponseMetadata"], error.response.get("Error", {})
+        status, code = reply.get("HTTPStatusCode", 0), fields.get("Code")
+        answer = f"HTTP {status} {describe(fields)}".strip()
+        throttled = status in (429, 503) or code == "SlowDown"
+        if throttled or status in (408, 500, 502, 504) or code in _TRANSIENT_CODES:
+            after = retry_after(reply.get("HTTPHeaders", {}).get("retry-after"))
+            return TransientError(answer, after, throttled=throttled)
         if status in (401, 403):
             return DeniedError(f"writing {path} was denied ({answer}); check the credentials")
         if status == 404:
@@ -161,6 +211,8 @@ def _map_error(path: str, error: Exception) -> Exception:
         return OptionError(f"{quote(path)} is not a valid S3 URL; write s3://bucket/key")
     if isinstance(error, errors.NoCredentialsError):
         return DeniedError(f"cannot write {path}: no AWS credentials were found; set them")
+    if isinstance(error, errors.MissingDependencyException):
+        return SourceError(f"cannot write {path} without awscrt; pip install 'botocore[crt]'")
     if isinstance(error, errors.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
         return SourceError(
             f"cannot write {path}: the server's certificate is not trusted; "

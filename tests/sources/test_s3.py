@@ -13,7 +13,9 @@ from streamer import Config
 from streamer.errors import DeadlineError, DeniedError, NotFoundError, SourceError
 from streamer.runtime.job import Job
 from streamer.sources import locate
-from streamer.sources.s3 import Bucket
+from streamer.sources.s3 import source as s3_source
+from streamer.sources.s3.bucket import Bucket
+from streamer.sources.s3.endpoint import S3Endpoint
 from tests.rigs.tensors import assert_identical, write, write_sharded
 
 KEYS = "aws_access_key_id=a\naws_secret_access_key=b\n"
@@ -122,8 +124,8 @@ def test_a_listing_is_followed_past_its_first_page(minio, job, monkeypatch):
     names = [f"{n} +é&" for n in range(5)]
     for name in names:
         minio.client.put_object(Bucket=minio.bucket, Key=f"paged/{name}", Body=b"")
-    url = Bucket.url
-    monkeypatch.setattr(Bucket, "url", lambda *given: url(*given[:3], given[3] | {"max-keys": "2"}))
+    query = s3_source.query_for
+    monkeypatch.setattr(s3_source, "query_for", lambda *given: query(*given) + "&max-keys=2")
     assert locate(job, "s3://models/paged").children() == names
 
 
@@ -185,6 +187,11 @@ def test_16_a_presigned_url_is_never_shown(minio, checkpoint, tensors):
     [
         ("models", "eu-west-3", "", "https://models.s3.eu-west-3.amazonaws.com"),
         ("my.models", "eu-west-3", "", "https://s3.eu-west-3.amazonaws.com/my.models"),
+        ("models", "us-east-1", "", "https://models.s3.us-east-1.amazonaws.com"),
+        ("my.models", "us-east-1", "", "https://s3.amazonaws.com/my.models"),
+        ("a--b", "us-east-1", "", "https://a--b.s3.amazonaws.com"),
+        ("a--b", "us-east-1", "defaults_mode=standard", "https://a--b.s3.us-east-1.amazonaws.com"),
+        ("models", "eu-west-3", "s3=\n  addressing_style=auto", "https://models.s3.amazonaws.com"),
         ("models", "cn-north-1", "", "https://models.s3.cn-north-1.amazonaws.com.cn"),
         ("models", "us-gov-west-1", "", "https://models.s3.us-gov-west-1.amazonaws.com"),
         (
@@ -204,10 +211,11 @@ def test_16_a_presigned_url_is_never_shown(minio, checkpoint, tensors):
     ],
 )
 def test_addresses(keys, tmp_path, monkeypatch, bucket, region, settings, address):
-    """Nothing is sent."""
+    """Model ids and cache keys hold these. Nothing is sent."""
     (tmp_path / "config").write_text(f"[default]\n{settings}\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.delenv("AWS_ENDPOINT_URL")
-    made = Bucket(Job(Config()), bucket)
-    assert made.url(region, "a//../b c+", {}) == f"{address}/a//../b%20c%2B"
-    assert made._any_address(region) == address
+    monkeypatch.setenv("AWS_REGION", region)
+    job = Job(Config())
+    endpoint = S3Endpoint(job, "", Bucket(job, bucket), "a//../b c+")
+    assert endpoint.identity == f"{address}/a//../b%20c%2B"

@@ -222,3 +222,19 @@ def test_the_hub_s_own_redirects(origin, cdn, tensors, monkeypatch):
     with pytest.raises(NotAllowedError):
         names_in(url, f"{origin.url}/other")
     AllowGuard(["hf://org"]).check_redirect(f"{cdn.url}/x", "hf://org/repo/model.safetensors")
+
+
+def test_versions_access_points_and_containers_are_told_apart():
+    assert allows("s3://b/m.pt", "s3://b/m.pt?versionId=1")
+    assert allows("s3://b/m.pt?versionId=1", "s3://b/m.pt?versionId=1")
+    assert not allows("s3://b/m.pt?versionId=1", "s3://b/m.pt?versionId=2")
+    assert not allows("s3://b/m.pt?versionId=1", "s3://b/m.pt")
+    assert not allows("s3://b/m", "s3://b/m/..?versionId=1")
+    point = "s3://arn:aws:s3:us-west-2:123456789012:accesspoint"
+    assert allows(f"{point}/ours", f"{point}/ours/m.pt")
+    assert not allows(f"{point}/ours", f"{point}/theirs/m.pt")
+    ours = "abfss://models@ours.dfs.core.windows.net"
+    assert allows(ours, f"{ours}/m.pt")
+    assert not allows(ours, f"{ours.replace('models', 'secrets')}/m.pt")
+    assert not allows(ours, f"{ours.replace('ours', 'theirs')}/m.pt")
+    assert not allows("abfss://models", f"{ours}/m.pt")
