@@ -23,9 +23,13 @@ class Scheme(NamedTuple):
 SCHEMES = {
     "http": Scheme("streamer.sources.http.source:HttpLocation"),
     "https": Scheme("streamer.sources.http.source:HttpLocation"),
-    "s3": Scheme("streamer.sources.s3:S3Location", ("AWS_",)),
-    "gs": Scheme("streamer.sources.obstore:CloudLocation", ("GOOGLE_", "GCS_", "STORAGE_")),
-    "az": Scheme("streamer.sources.obstore:CloudLocation", ("AZURE_",)),
+    "s3": Scheme("streamer.sources.s3.source:S3Location", ("AWS_",)),
+    "gs": Scheme("streamer.sources.obstore.source:CloudLocation", ("GOOGLE_", "GCS_", "STORAGE_")),
+    "az": Scheme("streamer.sources.obstore.source:CloudLocation", ("AZURE_",)),
+    **dict.fromkeys(
+        ("abfs", "abfss", "wasb", "wasbs"),
+        Scheme("streamer.sources.obstore.source:HadoopLocation", ("AZURE_",)),
+    ),
     "hf": Scheme("streamer.sources.hub.source:hub_location", ("HF_",)),
 }
 

@@ -11,10 +11,11 @@ from tests.rigs.tensors import assert_identical, write
 
 
 def test_the_error_lists_the_known_schemes(request):
-    with pytest.raises(OptionError, match=r"use a path, or file, http, https, s3, gs, az or hf$"):
+    known = "file, http, https, s3, gs, az, abfs, abfss, wasb, wasbs"
+    with pytest.raises(OptionError, match=f"use a path, or {known} or hf$"):
         streamer.load("toy://bucket/m")
     request.getfixturevalue("toy")
-    with pytest.raises(OptionError, match=r"az, hf or toy$"):
+    with pytest.raises(OptionError, match=r"wasbs, hf or toy$"):
         streamer.load("other://bucket/m")
 
 
