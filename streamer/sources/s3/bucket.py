@@ -49,21 +49,20 @@ class Bucket:
                 self._addresses[region] = find_address(self.settings, self.name, region)
             return self._addresses[region]
 
-    def sign(
-        self, address: Address, url: str, headers: Mapping[str, str], session: Any = None
-    ) -> Mapping[str, str]:
-        """`headers` with a signature, made with a directory bucket's `session` if one is given."""
+    def sign(self, address: Address, url: str, headers: Mapping[str, str]) -> Mapping[str, str]:
+        """`headers` with a signature. Call `keep_session` first if the address needs one."""
         if (credentials := self.credentials) is None:
             return headers
         with map_errors(self._map_error, *_ERRORS):
             freeze = credentials.get_frozen_credentials  # It refreshes those that are due.
             due = hasattr(credentials, "refresh_needed") and credentials.refresh_needed()
+            session = self._session if address.needs_session else None
             keys = session or (interruptibly(self._job, freeze) if due else freeze())
             # `Range` is not signed, so the ranges of one second can share a signature.
             return self._signed(address, url, tuple(headers.items()), keys, int(time.time()))
 
-    def session(self, create: Callable[[], Mapping[str, Any]]) -> Any:
-        """A directory bucket's short-lived keys. `create` gives the result of `CreateSession`."""
+    def keep_session(self, create: Callable[[], Mapping[str, Any]]) -> None:
+        """Renew a directory bucket's keys if they are due. `create` calls `CreateSession`."""
         with self._session_lock:
             if time.time() >= self._session_ends:
                 granted = create().get("Credentials", {})
@@ -77,7 +76,6 @@ class Bucket:
                         "no session; check the endpoint's URL"
                     ) from None
                 self._session_ends = ends - _SESSION_MARGIN
-            return self._session
 
     def end_session(self, refused: str) -> None:
         with self._session_lock:

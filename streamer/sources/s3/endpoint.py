@@ -8,7 +8,7 @@ from urllib.parse import quote as escape
 from streamer.errors import DeniedError, SourceError
 from streamer.runtime.job import Job
 from streamer.sources.http.endpoint import Endpoint, map_status
-from streamer.sources.http.retry import retry, retry_after
+from streamer.sources.http.retry import retry_after
 from streamer.sources.http.stalls import StallDetector, TransientError
 from streamer.sources.http.transport import Reply
 from streamer.units import KiB, MiB
@@ -43,27 +43,21 @@ class S3Endpoint(Endpoint):
         return identity_of(self._bucket.settings, self._bucket.address) + self._target
 
     def address(self) -> tuple[str, Mapping[str, str]]:
-        bucket, session = self._bucket, None
-        if bucket.address.needs_session and bucket.credentials is not None:
-            session = bucket.session(self._create_session)
-        address = bucket.address  # After the session, whose request may have found the region.
+        address = self._bucket.address
         url = address.url + self._target
-        return url, bucket.sign(address, url, self._headers, session)
+        return url, self._bucket.sign(address, url, self._headers)
 
     def request(self, headers: Mapping[str, str], detector: StallDetector) -> Reply:
+        self._open_session(detector)
         for _ in range(2):  # Learning the region, or of a key, is not counted as a failure.
             with suppress(_AskAgain):
                 return super().request(headers, detector)
         return super().request(headers, detector)
 
-    def fetch(self) -> bytes:
-        """The whole of a small reply."""
-
-        def attempt(detector: StallDetector) -> bytes:
-            with self.request({}, detector) as reply:
-                return reply.body(_LONGEST_RESULT)
-
-        return retry(self.job, self.name, attempt)
+    def fetch(self, detector: StallDetector) -> bytes:
+        """Make one attempt at the whole of a small reply."""
+        with self.request({}, detector) as reply:
+            return reply.body(_LONGEST_RESULT)
 
     def redirect(self, reply: Reply) -> str | None:
         # Another region needs another signature, which `map_error` arranges.
@@ -90,10 +84,17 @@ class S3Endpoint(Endpoint):
             detail += self._hint()
         return map_status(self.name, reply, detail)
 
-    def _create_session(self) -> dict[str, Any]:
-        query = query_for("CreateSession", {"Bucket": self._bucket.name})
-        endpoint = _SessionEndpoint(self.job, self.name, self._bucket, "", query)
-        return parse_result("CreateSession", endpoint.fetch())
+    def _open_session(self, detector: StallDetector) -> None:
+        """A directory bucket's session is asked for as a part of this attempt, and its retries."""
+        bucket = self._bucket
+
+        def create() -> dict[str, Any]:
+            query = query_for("CreateSession", {"Bucket": bucket.name})
+            endpoint = _SessionEndpoint(self.job, self.name, bucket, "", query)
+            return parse_result("CreateSession", endpoint.fetch(detector))
+
+        if bucket.address.needs_session and bucket.credentials is not None:
+            bucket.keep_session(create)
 
     def _add_customer_key(self, cause: str) -> Exception:
         """Send the key only once S3 asks for it, since it refuses one for any other object."""
@@ -129,6 +130,9 @@ class _SessionEndpoint(S3Endpoint):
         address = self._bucket.address._replace(signer="s3v4")
         url = address.url + self._target
         return url, self._bucket.sign(address, url, {})
+
+    def _open_session(self, detector: StallDetector) -> None:
+        pass
 
 
 class VersionEndpoint(S3Endpoint):

@@ -9,6 +9,7 @@ from botocore.handlers import decode_list_object_v2
 from streamer.errors import DeniedError, NotFoundError, OptionError, SourceError
 from streamer.runtime.job import Job
 from streamer.sources.base import BucketLocation, Location, OutageError, Source
+from streamer.sources.http.retry import retry
 from streamer.sources.http.source import HttpSource
 from streamer.urls import split_bucket, split_version
 
@@ -51,8 +52,9 @@ class S3Location(BucketLocation):
         keys: list[str] = []
         while True:
             query = query_for("ListObjectsV2", listing)
+            endpoint = S3Endpoint(self.job, self.name, bucket, "", query)
             try:
-                body = S3Endpoint(self.job, self.name, bucket, "", query).fetch()
+                body = retry(self.job, self.name, endpoint.fetch)
             except DeniedError:
                 return None  # Reading may be allowed where listing is not.
             page = parse_result("ListObjectsV2", body)
