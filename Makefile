@@ -33,7 +33,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/lint-imports --no-cache
 
 test-oldest:
-	tests/oldest/run $(ARGS)
+	tests/oldest/run
 
 test-vllm:
 	tests/vllm/run

@@ -28,7 +28,8 @@ COPY . /src
 RUN extras=azure,crypto,gcs \
     && if [ "$FLAVOR" = cuda ]; then extras=$extras,cuda; fi \
     && if [ "$FLAVOR" = slim ]; then sed -i '/^ *"torch>=/d' /src/pyproject.toml; fi \
-    && pip install ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} "/src[$extras]"
+    && pip install ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} "/src[$extras]" \
+    && if [ "$FLAVOR" = slim ]; then pip uninstall --yes pip setuptools; fi
 
 FROM ${BASE}
 COPY --from=build /opt/streamer /opt/streamer

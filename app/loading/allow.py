@@ -12,11 +12,14 @@ from urllib.parse import unquote, urlsplit
 from streamer.errors import NotAllowedError, OptionError, quote
 from streamer.runtime.guard import Guard
 from streamer.sources import SCHEMES, local_path
-from streamer.urls import origin_of, redact, scheme_of
+from streamer.urls import origin_of, redact, scheme_of, split_version
 
 _WEB = ("http", "https")
 _STORES = tuple(scheme for scheme in SCHEMES if scheme not in _WEB)
 _HUB_SNAPSHOT = re.compile(r"((.*)/models--[^/]+)/snapshots/[^/]+/.+", re.DOTALL)
+_HUB_REVISION = re.compile(
+    r"((?:datasets|spaces|kernels)/)?([^/@]+)(?:/([^/@]*))?@([^/]*)(.*)", re.DOTALL
+)
 # IPv6 ranges whose last 32 bits are an IPv4 address: mapped, compatible, translated and NAT64.
 _IPV4_IN_IPV6 = [ip_network(f"{n}/96") for n in ("::ffff:0:0", "::", "::ffff:0:0:0", "64:ff9b::")]
 # Metadata services that are not on a link-local address: AWS's and Google's IPv6, and Alibaba's.
@@ -33,6 +36,7 @@ class _Url(NamedTuple):
     segments: tuple[str, ...]
     """The parts of the path, not yet percent-decoded."""
     revision: str | None = None
+    """A revision on the Hub, or an object's version on S3."""
 
 
 class AllowGuard(Guard):
@@ -143,10 +147,14 @@ def _split(url: str) -> _Url:
     if scheme in _WEB:
         _, host, port = origin_of(url)
         return _Url(scheme, host, port, tuple(urlsplit(url).path.split("/")[1:]))
-    host, *segments = url.partition("://")[2].split("/")
-    revision = ""
-    if scheme == "hf" and segments:
-        segments[0], _, revision = segments[0].partition("@")
+    url, revision = split_version(url) if scheme == "s3" else (url, None)
+    body = url.partition("://")[2]
+    if scheme == "hf":
+        body = body.removeprefix("models/")
+        if match := _HUB_REVISION.fullmatch(body):
+            kind, owner, name, revision, path = match.groups("")
+            body = f"{kind}{owner}/{name}{path}"  # So `gpt2@main/a` is not the repository `gpt2/a`.
+    host, *segments = body.split("/")
     return _Url(scheme, host, None, tuple(segments), revision or None)
 
 

@@ -4,11 +4,11 @@ import re
 import tomllib
 from pathlib import Path
 
-# `gds` is left out, since it raises the bound of `cuda`.
-EXTRAS = ("cuda", "crypto", "gcs", "azure", "transformers")
+# `gds` and `transformers` are left out, since each raises another bound.
+EXTRAS = ("cuda", "crypto", "gcs", "azure")
 
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
 extras = (line for name in EXTRAS for line in project["optional-dependencies"][name])
 for line in sorted({*project["dependencies"], *extras}):
-    name, bound = re.match(r"([\w.-]+)>=([\w.]+)", line).groups()
+    name, bound = re.match(r"([\w.-]+)(?:\[.*\])?>=([\w.]+)", line).groups()
     print(f"{name}=={bound}")
