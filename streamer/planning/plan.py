@@ -15,7 +15,7 @@ from streamer.sources.base import Source
 
 from .blocks import Block, lay_out, lay_out_mapped
 from .partition import are_aligned
-from .reads import RangeRead, plan_reads
+from .reads import RangeRead, force_checks, plan_reads
 from .route import Route, number_sources, plan_route, range_requests
 from .selection import Target
 from .sizing import Sizing, fitted, size_for
@@ -64,8 +64,8 @@ def make_plan(
     mapped: list[Block] = []
     if mappings:
         mapped, targets = lay_out_mapped(targets, mappings, slabs=slabs)
-    if mapped:  # No read passes over mapped bytes, so every checksum has to be asked for.
-        checks = [check._replace(always=True) for check in checks]
+    if mapped and checks:
+        checks = force_checks(checks, mapped)
     if route is None and (any(map(_PIECES, targets)) or (checks and _read_twice(targets))):
         sources = number_sources([target.entry for target in targets], checks)
         requests = range_requests(targets, sources)

@@ -91,10 +91,7 @@ def plan_reads(
 
     `chunk_bytes` is a multiple of `OP_ALIGNMENT`.
     """
-    ops = _ops_by_source(blocks)
-    checks_of: defaultdict[Source, list[Checksum]] = defaultdict(list)
-    for check in sorted(checks, key=lambda check: check.start):
-        checks_of[check.source].append(check)
+    ops, checks_of = _ops_by_source(blocks), _checks_by_source(checks)
     gap = _LONGEST_GAP
     if not all(block.device.is_host for block in blocks.values()):
         gap = max(gap, min(_LONGEST_GAP_FOR_GPU, chunk_bytes // 4))
@@ -109,6 +106,28 @@ def plan_reads(
         longest_read = chunk_bytes if due else read_bytes
         reads += _reads(source, chunks, source.size if source.sequential else longest_read)
     return reads
+
+
+def force_checks(checks: Sequence[Checksum], mapped: Sequence[Block]) -> list[Checksum]:
+    """Set `always` on the checks that cover a mapped byte, since no read passes over it."""
+    ops: defaultdict[Source, list[CopyOp]] = defaultdict(list)
+    for block in mapped:
+        for slot in block.slots:
+            if slot.nbytes:
+                ops[slot.entry.source].append(CopyOp(slot.entry.offset, slot.nbytes))
+    due = {
+        id(check)
+        for source, own in _checks_by_source(checks).items()
+        for check in _checks_due(own, sorted(ops[source], key=_OFFSET))
+    }
+    return [check._replace(always=True) if id(check) in due else check for check in checks]
+
+
+def _checks_by_source(checks: Sequence[Checksum]) -> defaultdict[Source, list[Checksum]]:
+    checks_of: defaultdict[Source, list[Checksum]] = defaultdict(list)
+    for check in sorted(checks, key=lambda check: check.start):
+        checks_of[check.source].append(check)
+    return checks_of
 
 
 def _ops_by_source(blocks: Mapping[int, Block]) -> defaultdict[Source, list[CopyOp]]:

@@ -89,6 +89,9 @@ class Source(ABC):
         """A reader that writes each byte once, in its place, for memory that is in use."""
         return self.reader(offset, nbytes)
 
+    def will_read(self, offset: int, nbytes: int) -> None:  # noqa: B027 (only the cache asks)
+        """With `weak_version`, hear of each range that a transfer needs, before it reads any."""
+
     def read_pages(self, pages: memoryview, offset: int, nbytes: int) -> bool:
         """Read a range in one call, or return False. Call `require_unchanged` before using it.
 

@@ -1,21 +1,35 @@
 """Files on a mounted file system."""
 
+import copy
 import errno
 import os
 import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import PurePath
+
+import xxhash
 
 from streamer.devices.memory import Memory, map_private
-from streamer.errors import DeniedError, IntegrityError, NotFoundError, SourceError
+from streamer.errors import DeniedError, IntegrityError, NotFoundError, SourceError, quote
 from streamer.runtime.job import Job
+from streamer.units import KiB
 
-from .base import PROBE_BYTES, Location, Reader, Source, fill_from, map_errors
+from .base import PROBE_BYTES, Location, Reader, Source, copy_across, fill_from, map_errors
 from .direct import DirectFile, is_cached
+from .kernel import has_writer, is_scarce
+from .stamps import Stamp
 
 _BAD_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENXIO)
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)
+_HASHED_BYTES = 256 * KiB
+_PAUSE_SECONDS, _QUIET_PAUSES = 0.01, 50  # How long a file that is open for writing is watched.
+
+
+class BrokenLinkError(NotFoundError):
+    """The path exists, but is a symbolic link that leads nowhere."""
 
 
 class LocalLocation(Location):
@@ -31,14 +45,17 @@ class LocalLocation(Location):
         with map_errors(self._map_error, OSError, ValueError):
             # Without O_NONBLOCK, opening a FIFO would wait for a writer.
             fd = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)
-        self._job.add_cleanup(partial(os.close, fd))
-        self._job.guard.check_opened(self.name, fd)
-        mode = os.fstat(fd).st_mode
-        if not stat.S_ISREG(mode):
-            kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device"
-            raise NotFoundError(f"{self.name} is {kind}, not a file of weights")
-        os.set_blocking(fd, True)
-        return file_source(self._job, fd, self.name)
+        try:
+            self._job.guard.check_opened(self.name, fd)
+            mode = os.fstat(fd).st_mode
+            if not stat.S_ISREG(mode):
+                kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device"
+                raise NotFoundError(f"{self.name} is {kind}, not a file of weights")
+            os.set_blocking(fd, True)
+        except BaseException:
+            os.close(fd)
+            raise
+        return adopt_file(self._job, fd, self.name)
 
     def children(self) -> list[str]:
         self._job.guard.check_path(self.name)
@@ -52,12 +69,30 @@ class LocalLocation(Location):
         return LocalLocation(self._job, os.path.dirname(self.name.rstrip("/")) or "/")
 
     def _map_error(self, error: OSError | ValueError) -> SourceError:
+        missing = isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ELOOP)
+        if missing and (broken := self._broken_link()):
+            return broken
         if isinstance(error, FileNotFoundError) and _HUB_NAME.fullmatch(self._given):
             return NotFoundError(
                 f"{self.name} does not exist; check the path, or write hf://{self._given} for a "
                 "model on the Hub"
             )
         return _map_error(self.name, error)
+
+    def _broken_link(self) -> BrokenLinkError | None:
+        path = PurePath(self.name)
+        links = (it for it in (path, *path.parents) if os.path.islink(it))
+        if (link := next((it for it in links if not os.path.exists(it)), None)) is None:
+            return None
+        subject = self.name if link == path else f"{self.name} lies under {link}, which"
+        target = ""
+        with suppress(SourceError, OSError):
+            self._job.guard.check_path("/")  # A guard that restricts paths keeps targets secret.
+            target = f" to {quote(os.readlink(link), 300)}"
+        return BrokenLinkError(
+            f"{subject} is a broken symbolic link{target}; mount or copy what it points to, or "
+            "download the model again"
+        )
 
 
 class FileSource(Source):
@@ -66,14 +101,11 @@ class FileSource(Source):
     fd: int
     direct: DirectFile | None = None
 
-    def __init__(self, fd: int, name: str) -> None:
+    def __init__(self, fd: int, name: str, stamp: Stamp | None = None) -> None:
         self.fd = fd
         self.name = name
-        status = os.fstat(fd)
-        self.size = status.st_size
-        self._opened = status
-        # ctime reveals a rewrite that restored the size and mtime, as `cp -p` does.
-        self.version = f"{status.st_ino}:{self.size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+        self.stamp = stamp or Stamp(fd)
+        self.size, self.version = self.stamp.status.st_size, self.stamp.version
         self.head = self.read(0, min(self.size, PROBE_BYTES))
 
     def reader(self, offset: int, nbytes: int) -> Reader:
@@ -94,24 +126,156 @@ class FileSource(Source):
             raise _map_error(self.name, error) from None
 
     def require_unchanged(self) -> None:
-        status, opened = os.fstat(self.fd), self._opened
-        # Renaming a file over this one changes its ctime and link count, but not its bytes.
-        touched = status.st_ctime_ns != opened.st_ctime_ns and status.st_nlink == opened.st_nlink
-        if touched or (status.st_size, status.st_mtime_ns) != (self.size, opened.st_mtime_ns):
-            raise IntegrityError(
-                f"{self.name} was written to during the load (it had {self.size} bytes and has "
-                f"{status.st_size}); load it again once its writer is done",
-                source=self.name,
-            )
+        if not (self.stamp.is_current(self.fd) or self.stamp.excuse(self.fd, self.head)):
+            raise self.stamp.error(self.fd, self.name)
 
 
-def file_source(job: Job, fd: int, name: str) -> FileSource:
-    """A file on disk, read past the page cache if it is not in it."""
-    source = FileSource(fd, name)
-    source.cached = is_cached(fd, source.size)
-    if source.cached is False:
-        source.direct = DirectFile(job, fd, name)
-    return source
+class _HashedFile(FileSource):
+    """A file that is open for writing, whose bytes can change while its times do not.
+
+    It is hashed once, and every read must match. So what a load gets is what the file held at one
+    moment. It has no version, since nothing would tell it from the file that it becomes.
+    """
+
+    def __init__(self, job: Job, fd: int, name: str, stamp: Stamp) -> None:
+        self.digests: list[int] = []
+        for offset in range(0, stamp.status.st_size, _HASHED_BYTES):
+            job.raise_if_cancelled()
+            self.digests.append(xxhash.xxh3_64_intdigest(os.pread(fd, _HASHED_BYTES, offset)))
+        super().__init__(fd, name, stamp)
+        self.version = None
+
+    def reader(self, offset: int, nbytes: int) -> Reader:
+        return _HashedReader(self, offset)
+
+
+class _IndirectFile(Source):
+    """A file whose bytes come only through its readers, and never straight from its descriptor."""
+
+    def __init__(self, file: FileSource) -> None:
+        self._file = file
+        self.name, self.size, self.version, self.head = (
+            file.name,
+            file.size,
+            file.version,
+            file.head,
+        )
+
+    def reader(self, offset: int, nbytes: int) -> Reader:
+        return self._file.reader(offset, nbytes)
+
+
+class _ClosedFile(_IndirectFile):
+    """A file that is opened again for each read, since descriptors are scarce."""
+
+    def reader(self, offset: int, nbytes: int) -> Reader:
+        with ExitStack() as held:
+            reader = held.enter_context(self._reopened()).reader(offset, nbytes)
+            return _ClosingReader(reader, held.pop_all())
+
+    def map(self) -> Memory | None:
+        with self._reopened() as file:
+            return None if isinstance(file, _HashedFile) else file.map()
+
+    @contextmanager
+    def _reopened(self) -> Iterator[FileSource]:
+        file, stamp = copy.copy(self._file), self._file.stamp
+        with ExitStack() as held:
+            with map_errors(partial(_map_error, self.name), OSError):
+                status = None
+                with suppress(FileNotFoundError):
+                    file.fd = os.open(stamp.path or "", os.O_RDONLY | os.O_NONBLOCK)
+                    held.callback(os.close, file.fd)
+                    status = os.fstat(file.fd)
+                if status is None or not os.path.samestat(status, stamp.status):
+                    raise IntegrityError(
+                        f"{self.name} was moved or replaced during the load, which had too many "
+                        "files to keep them all open; load it again, or raise `ulimit -n`",
+                        source=self.name,
+                    )
+                file.require_unchanged()
+            yield file
+
+
+def adopt_file(job: Job, fd: int, name: str) -> Source:
+    """`file_source`, which also takes over the closing of `fd`. Use it for a model's shards."""
+    with ExitStack() as held:
+        held.callback(os.close, fd)
+        file = _settled_file(job, fd, name)
+        if is_scarce(fd) and file.stamp.path:
+            return _ClosedFile(file)
+        job.add_cleanup(held.pop_all().close)
+    return _kept_open(job, file)
+
+
+def file_source(job: Job, fd: int, name: str) -> Source:
+    """A file on disk, read past the page cache if it is not in it. The caller closes `fd`."""
+    return _kept_open(job, _settled_file(job, fd, name))
+
+
+def _kept_open(job: Job, file: FileSource) -> Source:
+    if isinstance(file, _HashedFile):
+        return _IndirectFile(file)
+    file.cached = is_cached(file.fd, file.size)
+    if file.cached is False:
+        file.direct = DirectFile(job, file.fd, file.name)
+    return file
+
+
+def _settled_file(job: Job, fd: int, name: str) -> FileSource:
+    """The file, pinned by its times if they can be trusted, and otherwise by its bytes."""
+    with map_errors(partial(_map_error, name), OSError):
+        if (stamp := Stamp(fd)).settle(job, fd):
+            return FileSource(fd, name, stamp)
+        # Hash first, so that a writer that is at work has the whole wait in which to show it.
+        hashed = None
+        with suppress(IntegrityError):
+            hashed = _HashedFile(job, fd, name, stamp)
+        for _ in range(_QUIET_PAUSES):
+            if not has_writer(fd) and (closed := Stamp(fd)).settle(job, fd):
+                return FileSource(fd, name, closed)
+            job.sleep(_PAUSE_SECONDS)
+        if hashed is None:
+            raise _still_written(name)
+        return hashed
+
+
+def _still_written(name: str) -> IntegrityError:
+    return IntegrityError(
+        f"{name} is open for writing, and was written to during the load; load it again once its "
+        "writer has closed it",
+        source=name,
+    )
+
+
+class _ClosingReader(Reader):
+    def __init__(self, reader: Reader, held: ExitStack) -> None:
+        self._reader, self._held = reader, held
+
+    def fill(self, buffers: Sequence[memoryview]) -> None:
+        self._reader.fill(buffers)
+
+    def close(self) -> None:
+        self._held.close()
+
+
+class _HashedReader(Reader):
+    def __init__(self, source: _HashedFile, offset: int) -> None:
+        self._source = source
+        self._offset = offset
+
+    def fill(self, buffers: Sequence[memoryview]) -> None:
+        with map_errors(partial(_map_error, self._source.name), OSError):
+            fill_from(self._read, buffers)
+            self._source.require_unchanged()
+
+    def _read(self, buffers: list[memoryview]) -> int:
+        number, lead = divmod(self._offset, _HASHED_BYTES)
+        data = os.pread(self._source.fd, _HASHED_BYTES, self._offset - lead)
+        if len(data) <= lead or xxhash.xxh3_64_intdigest(data) != self._source.digests[number]:
+            raise _still_written(self._source.name)
+        self._offset += (count := copy_across([memoryview(data)[lead:]], buffers))
+        return count
 
 
 class _FileReader(Reader):
@@ -140,7 +304,11 @@ class _FileReader(Reader):
 
 def list_folder(path: str | os.PathLike[str]) -> list[str]:
     with os.scandir(path) as entries:
-        return [entry.name + "/" * entry.is_dir() for entry in entries]
+        # `is_dir` raises for a link that loops.
+        return [
+            it.name + "/" * (os.path.isdir(it) if it.is_symlink() else it.is_dir())
+            for it in entries
+        ]
 
 
 def _map_error(name: str, error: OSError | ValueError) -> SourceError:

@@ -58,6 +58,9 @@ def _prepare(
 ) -> tuple[BlockTracker, Allocator]:
     require_room(job, plan, destination, claim)
     sizing, reads = plan.reads
+    for read in reads:
+        if read.source.weak_version:
+            read.source.will_read(read.offset, read.nbytes)
     tracker = BlockTracker(job, plan, destination, claim)
     log.debug(
         "planned %d blocks (%d gathered, %d mapped), %d checksums and %d reads, with %s",

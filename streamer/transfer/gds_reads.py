@@ -50,7 +50,8 @@ def _why_not_eligible(plan: Plan) -> str | None:
             return "tensors are bound for host memory"
         for slot in block.slots:
             if slot.nbytes and slot.entry.source.fd is None:
-                return f"{slot.entry.source.name} is not a local file, or has to be decoded"
+                name = slot.entry.source.name
+                return f"{name} is not a local file that stays open and is read as it lies"
             if slot.dtype is not slot.entry.dtype:
                 return "the load casts"
     return None

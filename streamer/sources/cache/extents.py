@@ -11,7 +11,7 @@ import re
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from streamer.sources.base import batches
+from streamer.sources.base import PROBE_BYTES, Reader, batches
 from streamer.units import KiB, MiB
 
 from .store import CacheEntry, make_folder, open_file
@@ -43,17 +43,50 @@ class Extent(NamedTuple):
 class Extents:
     def __init__(self, entry: CacheEntry) -> None:
         self.entry = entry
-        self._stripes: dict[int, list[Extent]] = {}
+        self._stripes: dict[tuple[int, int], list[Extent]] = {}
         self._verified: set[Extent] = set()
 
     def find(self, offset: int, *, afresh: bool = False) -> Extent | None:
         """The extent that holds this byte, or else the next one in its stripe."""
         stripe = offset // _STRIPE_BYTES
-        known = None if afresh else self._stripes.get(stripe)
+        key = self.entry.restarts, stripe
+        known = None if afresh else self._stripes.get(key)
         if known is None:
-            known = self._stripes[stripe] = self._list(stripe)
+            known = self._stripes[key] = self._list(stripe)
         first = max(bisect_right(known, offset, key=_OFFSET) - 1, 0)
         return next((extent for extent in known[first : first + 2] if extent.stop > offset), None)
+
+    def within(self, offset: int, stop: int) -> Iterator[Extent]:
+        """The extents that hold any byte of a range."""
+        while (offset := self.gap_end(offset, stop)) < stop and (extent := self.find(offset)):
+            yield extent
+            offset = extent.stop
+
+    def covers(self, offset: int, stop: int) -> bool:
+        for extent in self.within(offset, stop):
+            if extent.offset <= offset:
+                offset = extent.stop
+        return offset >= stop
+
+    def last_written(self) -> float | None:
+        """When an extent was last added. `None` if there is none besides the file's head."""
+        times = []
+        for stripe in range(self.entry.size // _STRIPE_BYTES + 1):
+            if any(extent.stop > PROBE_BYTES for extent in self._list(stripe)):
+                with suppress(OSError):
+                    times.append(os.stat(self.entry.folder / str(stripe)).st_mtime)
+        return max(times, default=None)
+
+    def matches(self, extent: Extent, reader: Reader) -> bool:
+        """Whether a reader of the extent's range gives the bytes that it was written with."""
+        hasher, view = (
+            self._hasher(extent.offset),
+            memoryview(bytearray(extent.stop - extent.offset)),
+        )
+        with reader:
+            reader.fill([view])
+        hasher.update(view)
+        return hasher.hexdigest() == extent.checksum
 
     def gap_end(self, offset: int, stop: int) -> int:
         """The first cached byte from `offset` on, or `stop` if that comes first."""
@@ -131,14 +164,15 @@ class Extents:
         store, locked = self.entry.store, False
         seconds = min(store.job.config.timeout, _LONGEST_WAIT)
         with ExitStack() as stack:
-            with store.best_effort():
-                lock = store.lock_file(self.entry.folder / "ranges", seconds, set_lock)
-                locked = stack.enter_context(lock)
+            if self.entry.usable:
+                with store.best_effort():
+                    lock = store.lock_file(self.entry.folder / "ranges", seconds, set_lock)
+                    locked = stack.enter_context(lock) is not None
             yield locked
 
     def _list(self, stripe: int) -> list[Extent]:
         try:
-            names = os.listdir(self.entry.folder / str(stripe))
+            names = os.listdir(self.entry.folder / str(stripe)) if self.entry.usable else []
         except OSError:
             return []
         matches = map(_NAME.fullmatch, names)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -14,15 +15,24 @@ from urllib.parse import urlsplit
 
 import xxhash
 
-from streamer.errors import DeniedError, IntegrityError, NotFoundError, error_for
+from streamer.errors import (
+    DeniedError,
+    FormatError,
+    IntegrityError,
+    NotFoundError,
+    SourceError,
+    error_for,
+)
 from streamer.runtime.job import Job
 from streamer.sources import SCHEMES, locate
-from streamer.sources.base import Location, OutageError, Source, is_web_page
+from streamer.sources.base import PROBE_BYTES, Location, OutageError, Source, is_web_page
 from streamer.urls import scheme_of, unsigned
 
+from .doubts import doubt, settle_doubts
 from .extents import Extents
 from .source import CachedSource, FileInfo
-from .store import CacheEntry, CacheStore, key_of, open_file
+from .store import CacheStore, key_of, open_file
+from .weak import WeakFiles
 
 logger = logging.getLogger(__name__)
 
@@ -44,25 +54,29 @@ class Origins:
     ) -> None:
         self.job = job
         self._store = job.shared(CacheStore, partial(CacheStore, job, folder))
-        self._file = _AnswerFile(self._store, key_of([_identity(s) for s in sources], choices))
+        key = key_of([_identity(source) for source in sources], choices)
+        self._file = _AnswerFile(self._store, key)
         self._saved = self._file.read()
+        self._weak = WeakFiles(self._store, key)
         self._answers: dict[str, Answer] = {}
         self._changed = False
         self._down: set[str] = set()
         self._lock = threading.Lock()
-        self._entries: list[tuple[str, CacheEntry]] = []
+        self._sources: list[CachedSource] = []
+        self._header_reads: dict[CachedSource, int] = {}
         # With a saved answer to fall back on, give up on a server within seconds.
         retries, timeout = min(job.config.retries, 2), min(job.config.timeout, 2.0)
         self._quick_job = job.child(replace(job.config, retries=retries, timeout=timeout))
         self._quick_job.longest_sleep = 0.2
         hooks = ExitStack()
-        hooks.enter_context(job.on_cancel(self._invalidate_if_corrupt))
+        hooks.enter_context(job.on_cancel(self._blame))
         job.add_cleanup(hooks.close)
 
     def locate(self, source: str) -> Location:
         return _CachedLocation(self, lambda job: locate(job, source), key_of(_identity(source)))
 
     def remember(self) -> None:
+        self._header_reads = {source: len(source.ranges) for source in self._sources}
         # Save nothing if a file cannot be cached: an outage would mix it with stale files.
         whole = {"file": None} not in self._answers.values()
         if whole and not self._down and self._answers != self._saved:
@@ -72,24 +86,36 @@ class Origins:
     def open(self, at: "_CachedLocation") -> Source:
         source, answer, by_load = self.request(at, "open")
         info = FileInfo(*answer["file"]) if answer.get("file") else None
-        entry = self._store.open(key_of(info.name, info.version), info.size) if info else None
+        entry = info and self._store.open(
+            key_of(info.name, info.version), info.size, afresh=self.job.config.refresh
+        )
 
         def open_origin() -> Source:
             return source if source and by_load else at.origin(self.job).open()
 
-        if info is None or entry is None:
+        if not info or not entry:
             logger.debug("%s: not cacheable, so it is read from its origin", at.name)
             origin = open_origin()
             self._note(at, "open", _file_answer(origin))
+            if origin.weak_version and origin.size > PROBE_BYTES and info:
+                self._weak.refill()
             return origin
-        self._entries.append((info.name, entry))
-        return CachedSource(info, Extents(entry), open_origin, source.head if source else None)
+        extents = Extents(entry)
+        if source is not None:
+            settle_doubts(extents, open_origin)
+        cached = CachedSource(info, extents, open_origin, source.head if source else None)
+        self._sources.append(cached)
+        weak = source.weak_version if source else entry.filled_for() is not None
+        if weak and info.size > PROBE_BYTES:  # The head is always the origin's own.
+            cached.join(self._weak)
+        return cached
 
     def request(
         self, at: "_CachedLocation", verb: Literal["open", "children"]
     ) -> tuple[Source | None, Answer, bool]:
         """The file if one was opened, the answer, and whether the load's own job asked."""
-        saved = None if self._changed else self._saved.get(key_of(at.key, verb))
+        usable = not (self._changed or self.job.config.refresh)
+        saved = self._saved.get(key_of(at.key, verb)) if usable else None
         server = "/".join(at.name.split("/")[:3])
         try:
             if saved is None or server not in self._down:
@@ -142,13 +168,25 @@ class Origins:
                     source=at.name,
                 )
 
-    def _invalidate_if_corrupt(self) -> None:
-        """Drop the file at fault. Bytes that arrived wrong pass the cache's own checksums."""
-        if isinstance(failure := self.job.failure, IntegrityError):
-            for name, entry in self._entries:
-                # An error from another rank has no source, so any file may be at fault.
-                if failure.source in (name, None):
-                    entry.invalidate()
+    def _blame(self) -> None:
+        """As the job stops: keep the bytes that may have failed it from failing the next load.
+
+        Bytes that arrived wrong pass the cache's own checksums.
+        """
+        # An error that no task reported to the job is being handled by whoever closes it.
+        failure = self.job.failure or sys.exception()
+        unreachable = isinstance(failure, SourceError) and not isinstance(failure, NotFoundError)
+        if not isinstance(failure, Exception) or unreachable:
+            return
+        for source in list(self._sources):
+            entry = source.extents.entry
+            # An error from another rank has no source, so any file may be at fault.
+            if isinstance(failure, IntegrityError) and failure.source in (source.name, None):
+                entry.invalidate()
+            elif isinstance(failure, FormatError):  # Even tensors cause it, if they are deflated.
+                doubt(entry, source.ranges)
+            else:  # A wrong name or shape in a header can cause almost any error.
+                doubt(entry, source.ranges[: self._header_reads.get(source)])
 
 
 class _CachedLocation(Location):

@@ -5,6 +5,7 @@ the network busy. So the cache holds no buffers, and has nothing left to write w
 """
 
 import io
+import json
 import logging
 import threading
 import time
@@ -16,14 +17,18 @@ from typing import NamedTuple
 from streamer.errors import IntegrityError
 from streamer.runtime.meter import BusyTimer, Counter
 from streamer.sources.base import PROBE_BYTES, Reader, Source, split
+from streamer.units import MiB
 
+from .doubts import doubt
 from .extents import EXTENT_BYTES, Extent, Extents
+from .weak import WeakFiles
 
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 2.0
 _FAST_DISK = 500e6
 _UNNOTICED_SHARE = 0.1
+_LONGEST_JSON = 32 * MiB
 
 
 class FileInfo(NamedTuple):
@@ -51,16 +56,48 @@ class CachedSource(Source):
         self._reopen = reopen
         self._origin: Source | None = None
         self._opening = threading.Lock()
+        self.ranges: list[tuple[int, int]] = []
+        """The start and stop of each read beyond the head, in order."""
+        self._weak: WeakFiles | None = None
         self.head = self.read(0, min(self.size, PROBE_BYTES)) if head is None else head
-        if head is not None:
-            # Reading it as if from the origin stores it on the disk, or repairs it there.
-            with _CachedReader(self, 0, len(head), partial(_BytesReader, head)) as reader:
-                reader.fill([memoryview(bytearray(len(head)))])
+        if head is not None and not self.keep_head():
+            extents.entry.store.restart(extents.entry)
+            self.keep_head()
+
+    def keep_head(self) -> bool:
+        """Store the head, or repair it on the disk. False if the disk has other bytes for it."""
+        stored = bytearray(len(self.head))
+        with _CachedReader(self, 0, len(stored), partial(_BytesReader, self.head)) as reader:
+            reader.fill([memoryview(stored)])
+        return stored == self.head
+
+    def join(self, weak: WeakFiles) -> None:
+        """Use the disk only as far as the rule for weak versions allows."""
+        self._weak, self.weak_version = weak, True
+        weak.add(self)
 
     def reader(self, offset: int, nbytes: int) -> Reader:
-        return _CachedReader(self, offset, offset + nbytes, self._origin_reader)
+        if offset + nbytes > PROBE_BYTES:
+            self.ranges.append((offset, offset + nbytes))
+        return _CachedReader(self, offset, offset + nbytes, self._origin_reader, self._weak)
 
-    def _origin_reader(self, offset: int, nbytes: int) -> Reader:
+    def will_read(self, offset: int, nbytes: int) -> None:
+        if self._weak is not None:
+            self._weak.will_read(self, offset, offset + nbytes)
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        missed = self.missed_bytes.value
+        data = super().read(offset, nbytes)
+        # Other libraries parse configs and tokenizers, after the load, where no failure is seen.
+        is_json = self.name.endswith(".json") and nbytes == self.size <= _LONGEST_JSON
+        if is_json and self.missed_bytes.value > missed:
+            try:
+                json.loads(data, object_pairs_hook=len)
+            except (ValueError, RecursionError):
+                doubt(self.extents.entry, [(0, self.size)])
+        return data
+
+    def origin(self) -> Source:
         with self._opening:
             if self._origin is None:
                 self.job.raise_if_cancelled()
@@ -72,7 +109,10 @@ class CachedSource(Source):
                         source=self.name,
                     )
                 self._origin = origin
-        return self._origin.reader(offset, nbytes)
+            return self._origin
+
+    def _origin_reader(self, offset: int, nbytes: int) -> Reader:
+        return self.origin().reader(offset, nbytes)
 
     def _log_totals(self) -> None:
         hit, missed = self.hit_bytes.value, self.missed_bytes.value
@@ -109,8 +149,14 @@ class _BytesReader(Reader):
 
 class _CachedReader(Reader):
     def __init__(
-        self, source: CachedSource, start: int, stop: int, fetch: Callable[[int, int], Reader]
+        self,
+        source: CachedSource,
+        start: int,
+        stop: int,
+        fetch: Callable[[int, int], Reader],
+        weak: WeakFiles | None = None,
     ) -> None:
+        self._weak = weak
         self._source = source
         self._fetch = fetch
         self._extents = source.extents
@@ -123,10 +169,12 @@ class _CachedReader(Reader):
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
         wanted = [buffer for buffer in buffers if buffer]
-        while wanted and self._hit(wanted, self._extents.find(self._position)):
+        while wanted and self._hit(wanted, self._extents.find(self._position), self._weak):
             pass
         if not wanted:
             return
+        if self._weak is not None:
+            self._weak.refill(self._source)
         with self._extents.locked(self._position, sum(map(len, wanted))) as locked:
             while wanted:
                 extent = self._extents.find(self._position, afresh=True)
@@ -143,13 +191,17 @@ class _CachedReader(Reader):
         """Whether leaving the origin would mean reading it again from its first byte."""
         return self._origin is not None and self._source.sequential
 
-    def _hit(self, wanted: list[memoryview], extent: Extent | None) -> bool:
+    def _hit(
+        self, wanted: list[memoryview], extent: Extent | None, weak: WeakFiles | None = None
+    ) -> bool:
         """Read the next bytes from the disk, if it has them, and remove them from `wanted`."""
         if extent is None or extent.offset > self._position or self._streaming:
             return False
         self._store.job.raise_if_cancelled()
         views, rest = split(wanted, extent.stop - self._position)
         if not self._extents.read(extent, self._position, views):
+            return False
+        if weak is not None and not weak.admit(self._source, extent):
             return False
         wanted[:], nbytes = rest, sum(map(len, views))
         self._position += nbytes
@@ -206,8 +258,9 @@ class _CachedReader(Reader):
                 "arrives, so part of it is left for a later load to keep; use a faster disk",
             )
             return
-        with self._store.best_effort():
-            with _timed(throttle.writing_ns), throttle.disk:
-                if self._extents.entry.reserve(nbytes):
+        with self._store.best_effort(), self._store.memory_for(nbytes) as has_memory:
+            if has_memory and self._extents.entry.reserve(nbytes):
+                with _timed(throttle.writing_ns), throttle.disk:
                     self._extents.write(offset, views)
-            throttle.written.add(nbytes)
+                # Making a file takes time on any disk, so a small one counts as a whole extent.
+                throttle.written.add(nbytes if nbytes >= MiB else EXTENT_BYTES)

@@ -1,10 +1,11 @@
 """The cache's folder: its entries, the space that each may use, and their eviction.
 
-    v1/lock                  held while an entry is opened, grown or evicted
+    v1/lock                  held while an entry is opened, grown or evicted; holds the ledger
     v1/KEY-SIZE/claim        the bytes that the entry may hold; locked, shared, by all who use it
     v1/KEY-SIZE/...          the entry's own files
 
 An entry claims space before it writes, so a process that is killed leaves nothing uncounted.
+The ledger is the sum of the claims, kept so that growing one entry does not take reading them all.
 """
 
 import fcntl
@@ -17,13 +18,15 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from streamer.devices.memory import map_private
+from streamer.runtime.claims import HEADROOM, Claim, spare_memory
 from streamer.runtime.job import Job
+from streamer.sources.kernel import is_in_memory, is_scarce
 from streamer.units import KiB, MiB, format_size
 
 FORMAT = "v1"
@@ -34,6 +37,8 @@ _ENTRY = re.compile(r"[0-9a-f]{32}-([0-9]{1,19})")
 _ENTRY_OVERHEAD = 16 * KiB
 _CLAIM_STEP = 128 * MiB
 _LOCK_SECONDS = 5.0
+_LEDGER_BYTES = 64
+_LEDGER_SECONDS = 60  # It then expires, since older releases grow entries without updating it.
 
 
 def key_of(*parts: object) -> str:
@@ -58,6 +63,13 @@ class CacheStore:
         """The names of the lock files that this job no longer waits for."""
         self._thread_lock = threading.Lock()
         self._warned: dict[str, object] = {}
+        self._entries: dict[Path, CacheEntry] = {}
+        self._in_memory = False
+        self._used: int | None = None
+        """Under the lock: the ledger's sum, or `None` if the claims have to be read again."""
+        self._surveyed_at = 0
+        self._evictable: list[_Claim] = []
+        """Other loads' entries as of the last survey, the least recently used last."""
 
     def warn(self, topic: str, message: str) -> None:
         """Warn at most once per load for each topic."""
@@ -82,8 +94,8 @@ class CacheStore:
             self.stop_writing(cause, "check its disk's free space and its permissions")
 
     @contextmanager
-    def lock_file(self, path: Path, seconds: float, set_lock: SetLock) -> Iterator[bool]:
-        """Hold a lock on a file. Yields False if another process keeps it for `seconds`."""
+    def lock_file(self, path: Path, seconds: float, set_lock: SetLock) -> Iterator[int | None]:
+        """Lock a file and yield its descriptor, or `None` if another keeps it for `seconds`."""
         fd = open_file(path, os.O_RDWR)  # Anew, since locks belong to an open file description.
         try:
             give_up = time.monotonic() + seconds
@@ -91,28 +103,68 @@ class CacheStore:
                 self.job.sleep(0.002)
                 if time.monotonic() > give_up:
                     self._timed_out.add(path.name)
-            yield locked
+            yield fd if locked else None
         finally:
             with suppress(OSError):
                 set_lock(fd, False)  # Closing is not enough after a fork.
             os.close(fd)
 
-    def open(self, key: str, size: int) -> "CacheEntry | None":
-        """Open an entry of at most `size` bytes, safe from eviction until the job ends."""
-        if "lock" in self._timed_out:
-            return None
+    def open(self, key: str, size: int, *, afresh: bool = False) -> "CacheEntry | None":
+        """Open an entry of at most `size` bytes, safe from eviction until the job ends.
+
+        `afresh` drops what it held before this job.
+        """
         folder = self.folder / f"{key}-{size}"
-        with self.best_effort(), self._locked():
-            if (folder / "spoiled").exists() and not _evict(folder):
-                return None
-            make_folder(folder)
-            fresh = not any(folder.iterdir())
-            fd = open_file(folder / "claim", os.O_RDWR)
-            self.job.add_cleanup(partial(os.close, fd))
-            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            _write_claim(fd, 0 if fresh else _read_claim(folder, size).nbytes)
-            return CacheEntry(self, folder, fd, size)
+        if "lock" not in self._timed_out:
+            with self.best_effort(), self._locked():
+                if (entry := self._entries.get(folder)) is None:
+                    entry = self._entries[folder] = CacheEntry(self, folder, size)
+                    self.job.add_cleanup(entry.held.close)
+                    if afresh:
+                        entry.invalidate()
+                    self._hold(entry)
+                return entry if entry.usable else None
         return None
+
+    def restart(self, entry: "CacheEntry") -> None:
+        """Empty an open entry. If another load has it open too, this one goes on without it."""
+        entry.usable = False
+        entry.invalidate()
+        with self.best_effort(), self._locked():
+            entry.held.close()
+            self._hold(entry)
+        entry.reserved = 0
+        entry.restarts += 1
+
+    def is_being_filled(self, entry: "CacheEntry") -> bool:
+        """Whether a load that called `begin_filling` is still running."""
+        with suppress(OSError), self._locked(), open(entry.folder / "filler", "rb") as file:
+            return not _try_lock(file.fileno(), _flock)
+        return False
+
+    def begin_filling(self, entry: "CacheEntry", key: str) -> None:
+        """Record which sources the entry is filled for, and that this is under way."""
+        if entry.usable:
+            with self.best_effort(), self._locked():
+                _share(entry.folder / "filler", key.encode(), entry.held)
+
+    @contextmanager
+    def memory_for(self, nbytes: int) -> Iterator[bool]:
+        """Whether a write may go ahead. On a tmpfs it takes memory, which loads get first."""
+        if not self._in_memory:
+            yield True
+            return
+        claim = Claim()
+        try:
+            claim.add_granted(nbytes)
+            if not (enough := spare_memory() >= HEADROOM):
+                self.stop_writing(
+                    "is held in memory, of which too little is left",
+                    "put it on a disk, or raise the memory limit",
+                )
+            yield enough
+        finally:
+            claim.release()
 
     def grow(self, entry: "CacheEntry", least: int) -> int:
         """Claim at least `least` more bytes, and count those granted. Zero if the cache is full."""
@@ -122,15 +174,16 @@ class CacheStore:
                 return entry.size
             # A header claims only its own size, so that `inspect` does not evict a model.
             wanted = min(entry.size - own, least if least < MiB else max(least, _CLAIM_STEP))
-            claims = self._claims()
-            used = _space_of(claims)
-            limit = self.job.config.cache_bytes or (used + shutil.disk_usage(self.folder).free) // 2
+            limit = self.job.config.cache_bytes
+            limit = limit or (self._space_used() + shutil.disk_usage(self.folder).free) // 2
             # Evict nothing for the tensors of a file that can never fit.
             if least < MiB or entry.size + _ENTRY_OVERHEAD <= limit:
-                used = _evict_down_to(claims, limit - wanted)
-            granted = min(wanted, limit - used)
+                self._evict_down_to(limit - wanted)
+            granted = min(wanted, limit - self._space_used())
             if granted >= min(least, wanted):
-                _write_claim(entry.fd, own + granted)
+                self._used = self._space_used() + granted
+                with open(entry.folder / "claim", "r+b", buffering=0) as file:
+                    file.write(_claim_text(own + granted))
                 return entry.size if own + granted == entry.size else granted
         self.stop_writing(
             f"has no more room within its {format_size(limit)}",
@@ -142,40 +195,113 @@ class CacheStore:
         """Evict down to `cache_bytes`, which may have been lowered since the last write."""
         if self.job.config.cache_bytes and "lock" not in self._timed_out:
             with suppress(OSError), self._locked():
-                _evict_down_to(self._claims(), self.job.config.cache_bytes)
+                self._evict_down_to(self.job.config.cache_bytes)
 
-    def _claims(self) -> list[_Claim]:
+    def _hold(self, entry: "CacheEntry") -> None:
+        folder = entry.folder
+        if (folder / "spoiled").exists() and not self._evict(_read_claim(folder, entry.size)):
+            return
+        if not folder.exists():
+            self._count(_ENTRY_OVERHEAD)
+        make_folder(folder)
+        nbytes = _read_claim(folder, entry.size).nbytes if any(folder.iterdir()) else 0
+        _share(folder / "claim", _claim_text(nbytes), entry.held)
+        entry.usable = True
+
+    def _space_used(self) -> int:
+        return self._survey() if self._used is None else self._used
+
+    def _count(self, nbytes: int) -> None:
+        if self._used is not None:
+            self._used += nbytes
+
+    def _survey(self) -> int:
         matches = map(_ENTRY.fullmatch, os.listdir(self.folder))
-        return [_read_claim(self.folder / match[0], int(match[1])) for match in matches if match]
+        claims = [_read_claim(self.folder / match[0], int(match[1])) for match in matches if match]
+        self._evictable = sorted((c for c in claims if c.folder not in self._entries), reverse=True)
+        self._surveyed_at = int(time.time())
+        self._used = sum(claim.nbytes + _ENTRY_OVERHEAD for claim in claims)
+        return self._used
+
+    def _evict_down_to(self, nbytes: int) -> None:
+        """Evict the least recently used first. One survey serves until its entries run out."""
+        surveyed = self._used is None
+        while self._space_used() > nbytes:
+            if self._evictable:
+                claim = self._evictable.pop()
+                # Pass over an entry that has been used or evicted since the survey.
+                if claim.folder.exists() and _read_claim(claim.folder, claim.nbytes) == claim:
+                    self._evict(claim)
+            elif surveyed:
+                return
+            else:
+                self._survey()
+                surveyed = True
+
+    def _evict(self, claim: _Claim) -> bool:
+        """Remove an entry unless it is in use."""
+        with suppress(OSError), open(claim.folder / "claim", "rb") as file:
+            if not _try_lock(file.fileno(), _flock):
+                return False
+        shutil.rmtree(claim.folder, ignore_errors=True)
+        if removed := not claim.folder.exists():
+            self._count(-claim.nbytes - _ENTRY_OVERHEAD)
+        return removed
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         with self._thread_lock:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             make_folder(self.folder)
-            with self.lock_file(self.folder / "lock", _LOCK_SECONDS, _flock) as locked:
-                if not locked:
+            with self.lock_file(self.folder / "lock", _LOCK_SECONDS, _flock) as fd:
+                if fd is None:
                     raise TimeoutError(f"another process held its lock for {_LOCK_SECONDS:g} s")
+                self._in_memory = is_in_memory(fd)
+                self._take_ledger(fd)
                 yield
+                if self._used is not None:
+                    ledger = (self._used, self._surveyed_at, self.folder.stat().st_mtime_ns)
+                    with suppress(OSError):
+                        os.pwrite(fd, (b"%d %d %d" % ledger).ljust(_LEDGER_BYTES), 0)
+
+    def _take_ledger(self, fd: int) -> None:
+        """Read the ledger and blank it, so that a process killed under the lock leaves none."""
+        self._used = None
+        with suppress(ValueError):
+            used, self._surveyed_at, changed = map(int, os.pread(fd, _LEDGER_BYTES, 0).split())
+            os.pwrite(fd, b" " * _LEDGER_BYTES, 0)
+            recent = 0 <= time.time() - self._surveyed_at < _LEDGER_SECONDS
+            # The folder's time shows entries that were added or removed by anything else.
+            if recent and changed == self.folder.stat().st_mtime_ns:
+                self._used = used
 
 
-@dataclass
+@dataclass(eq=False)
 class CacheEntry:
     store: CacheStore
     folder: Path
-    fd: int
     size: int
-    _reserved: int = 0
+    usable: bool = False
+    restarts: int = 0
+    reserved: int = 0
+    held: ExitStack = field(default_factory=ExitStack)
+    """Its shared locks."""
     _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def filled_for(self) -> bytes | None:
+        """The key that `begin_filling` recorded."""
+        with suppress(OSError):
+            return (self.folder / "filler").read_bytes()
+        return None
 
     def reserve(self, nbytes: int) -> bool:
         """Claim space for `nbytes` more. False if they may not be written."""
         with self._lock:
-            if self.store.writable and self._reserved < nbytes:
-                self._reserved += self.store.grow(self, nbytes - self._reserved)
+            if self.store.writable and self.reserved < nbytes:
+                self.reserved += self.store.grow(self, nbytes - self.reserved)
             if not self.store.writable:
                 return False
-            self._reserved -= nbytes
+            self.reserved -= nbytes
             return True
 
     def resize(self, nbytes: int) -> bool:
@@ -219,8 +345,21 @@ def _read_claim(folder: Path, size: int) -> _Claim:
     return _Claim(used_at, folder, min(int(text), size) if text.isdigit() else size)
 
 
-def _write_claim(fd: int, nbytes: int) -> None:
-    os.pwrite(fd, b"%020d" % nbytes, 0)
+def _claim_text(nbytes: int) -> bytes:
+    return b"%020d" % nbytes
+
+
+def _share(path: Path, text: bytes, held: ExitStack) -> None:
+    """Write a small file, and keep a shared lock on it until `held` is closed."""
+    with ExitStack() as opened:
+        opened.callback(os.close, fd := open_file(path, os.O_RDWR))
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        os.pwrite(fd, text, 0)
+        if is_scarce(fd):  # A mapping keeps the file open, and so locked, without a descriptor.
+            held.callback([map_private(fd, len(text))].clear)
+        else:
+            opened.callback(_flock, fd, False)  # Closing is not enough after a fork.
+            held.enter_context(opened.pop_all())
 
 
 def _flock(fd: int, held: bool) -> None:
@@ -233,25 +372,3 @@ def _try_lock(fd: int, set_lock: SetLock) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
-
-
-def _space_of(claims: list[_Claim]) -> int:
-    return sum(claim.nbytes + _ENTRY_OVERHEAD for claim in claims)
-
-
-def _evict_down_to(claims: list[_Claim], nbytes: int) -> int:
-    """Evict the least recently used first. Returns the space that the rest take."""
-    used = _space_of(claims)
-    for claim in sorted(claims):
-        if used > nbytes and _evict(claim.folder):
-            used -= _space_of([claim])
-    return used
-
-
-def _evict(folder: Path) -> bool:
-    """Remove an entry unless it is in use."""
-    with suppress(OSError), open(folder / "claim", "rb") as claim:
-        if not _try_lock(claim.fileno(), _flock):
-            return False
-    shutil.rmtree(folder, ignore_errors=True)
-    return not folder.exists()

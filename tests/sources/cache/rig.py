@@ -1,10 +1,23 @@
 """Looking into a cache's folder, and at what an origin was asked."""
 
+import hashlib
+
 import torch
 
 from streamer.sources.base import PROBE_BYTES
 from streamer.units import MiB
+from tests.rigs.origin import Handler
 from tests.rigs.tensors import random_tensor
+
+
+class UniqueTags(Handler):
+    """Gives ETags in the form of a digest, as S3 does, so that the version is not weak."""
+
+    def answer(self, path):
+        answer = super().answer(path)
+        if tag := answer.headers.get("ETag"):
+            answer.headers["ETag"] = f'"{hashlib.md5(tag.encode()).hexdigest()}"'
+        return answer
 
 
 def model(seed=0, mib=12):
