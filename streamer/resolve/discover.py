@@ -13,6 +13,7 @@ from streamer.formats import READABLE, foreign
 from streamer.runtime.job import Job
 from streamer.sources import layouts, locate
 from streamer.sources.base import Location, Source, is_web_page
+from streamer.sources.local import BrokenLinkError
 from streamer.urls import redact
 
 from .leftovers import Leftovers, find_leftovers
@@ -33,11 +34,7 @@ class File(NamedTuple):
     """Set if finding the file took opening it."""
 
     def open(self) -> OpenFile:
-        try:
-            return self.location, self.source or self.location.open()
-        except NotFoundError:
-            refuse_broken_link(self.location)
-            raise
+        return self.location, self.source or self.location.open()
 
 
 class Found(NamedTuple):
@@ -64,23 +61,12 @@ def discover(job: Job, location: Location, variant: str | None, warn: Warn) -> F
         # Web servers and S3 both answer 403 or 404 for a folder.
         if found := _in_folder(job, location, variant, warn):
             return found
-        refuse_broken_link(location)
         raise
     # A server may answer for a folder with its listing, and a store with an empty marker.
     doubtful = source.remote and (not source.size or is_web_page(source.head))
     if doubtful and (found := _in_folder(job, location, variant, warn)):
         return found
     return Found(_chosen("it is a file", File(location, source)))
-
-
-def refuse_broken_link(location: Location) -> None:
-    """Call for a file that was not found. A link shows in `ls`, so its path is not at fault."""
-    if os.path.isabs(path := location.name) and os.path.islink(path) and not os.path.exists(path):
-        raise NotFoundError(
-            f"{path} is a broken link to {quote(os.readlink(path))}; restore what it points to. "
-            "A Hub snapshot needs its cache's blobs folder, so mount that too, or copy with "
-            "`cp -rL`"
-        ) from None
 
 
 def explain_no_weights(names: Sequence[str], left: Leftovers) -> str:
@@ -130,6 +116,8 @@ def _in_folder(job: Job, folder: Location, variant: str | None, warn: Warn) -> F
     """`None` if there is no sign of a folder."""
     try:
         names = folder.children()
+    except BrokenLinkError:
+        raise
     except NotFoundError:
         return None
     if names == [] and os.path.isabs(folder.name):

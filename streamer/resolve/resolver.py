@@ -14,10 +14,11 @@ from streamer.formats.parsing import Context, map_io
 from streamer.runtime.job import Job
 from streamer.sources.base import PROBE_BYTES, Location, Source
 from streamer.sources.cache import Locator
+from streamer.sources.local import BrokenLinkError
 from streamer.spec import LoadSpec
 from streamer.urls import redact
 
-from .discover import File, Found, OpenFile, discover, explain_no_weights, refuse_broken_link
+from .discover import File, Found, OpenFile, discover, explain_no_weights
 from .leftovers import find_leftovers, warn_of_leftovers
 from .manifests import is_shard_index, read_shard_index, stays_inside
 from .ranks import require_whole_tensors
@@ -110,11 +111,12 @@ def _open_siblings(job: Job, at: Location, paths: Sequence[str]) -> dict[str, Op
 
     def open_if_present(path: str) -> None:
         job.raise_if_cancelled()
-        location = folder.child(path)
         try:
-            opened[path] = location, location.open()
+            opened[path] = File(folder.child(path)).open()
+        except BrokenLinkError:
+            raise
         except NotFoundError:
-            refuse_broken_link(location)
+            pass
 
     if outside := [path for path in paths if not stays_inside(path)]:
         raise FormatError(f"{at.name} names {quote_all(outside)}; files must lie within its folder")

@@ -21,6 +21,7 @@ from .base import PROBE_BYTES, Location, Reader, Source, copy_across, fill_from,
 from .direct import DirectFile, is_cached
 from .kernel import has_writer, is_scarce
 from .stamps import Stamp
+from .watching import FileWatch
 
 _BAD_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENXIO)
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)
@@ -90,8 +91,8 @@ class LocalLocation(Location):
             self._job.guard.check_path("/")  # A guard that restricts paths keeps targets secret.
             target = f" to {quote(os.readlink(link), 300)}"
         return BrokenLinkError(
-            f"{subject} is a broken symbolic link{target}; mount or copy what it points to, or "
-            "download the model again"
+            f"{subject} is a broken symbolic link{target}; restore what it points to. A Hub "
+            "snapshot needs its cache's blobs folder, so mount that too, or copy with `cp -rL`"
         )
 
 
@@ -154,12 +155,8 @@ class _IndirectFile(Source):
 
     def __init__(self, file: FileSource) -> None:
         self._file = file
-        self.name, self.size, self.version, self.head = (
-            file.name,
-            file.size,
-            file.version,
-            file.head,
-        )
+        self.name, self.size = file.name, file.size
+        self.version, self.head = file.version, file.head
 
     def reader(self, offset: int, nbytes: int) -> Reader:
         return self._file.reader(offset, nbytes)
@@ -198,7 +195,7 @@ class _ClosedFile(_IndirectFile):
 
 
 def adopt_file(job: Job, fd: int, name: str) -> Source:
-    """`file_source`, which also takes over the closing of `fd`. Use it for a model's shards."""
+    """The file that `fd` has open, which it closes. A cold one is read past the page cache."""
     with ExitStack() as held:
         held.callback(os.close, fd)
         file = _settled_file(job, fd, name)
@@ -206,11 +203,6 @@ def adopt_file(job: Job, fd: int, name: str) -> Source:
             return _ClosedFile(file)
         job.add_cleanup(held.pop_all().close)
     return _kept_open(job, file)
-
-
-def file_source(job: Job, fd: int, name: str) -> Source:
-    """A file on disk, read past the page cache if it is not in it. The caller closes `fd`."""
-    return _kept_open(job, _settled_file(job, fd, name))
 
 
 def _kept_open(job: Job, file: FileSource) -> Source:
@@ -225,19 +217,24 @@ def _kept_open(job: Job, file: FileSource) -> Source:
 def _settled_file(job: Job, fd: int, name: str) -> FileSource:
     """The file, pinned by its times if they can be trusted, and otherwise by its bytes."""
     with map_errors(partial(_map_error, name), OSError):
-        if (stamp := Stamp(fd)).settle(job, fd):
+        if (stamp := _watched(job, fd)).settle(job, fd):
             return FileSource(fd, name, stamp)
         # Hash first, so that a writer that is at work has the whole wait in which to show it.
         hashed = None
         with suppress(IntegrityError):
             hashed = _HashedFile(job, fd, name, stamp)
         for _ in range(_QUIET_PAUSES):
-            if not has_writer(fd) and (closed := Stamp(fd)).settle(job, fd):
+            if not has_writer(fd) and (closed := _watched(job, fd)).settle(job, fd):
                 return FileSource(fd, name, closed)
             job.sleep(_PAUSE_SECONDS)
         if hashed is None:
             raise _still_written(name)
         return hashed
+
+
+def _watched(job: Job, fd: int) -> Stamp:
+    job.add_cleanup((watch := FileWatch(fd)).close)
+    return Stamp(fd, watch)
 
 
 def _still_written(name: str) -> IntegrityError:

@@ -8,6 +8,7 @@ from streamer.errors import IntegrityError
 from streamer.runtime.job import Job
 
 from .kernel import has_writer, path_of, wait_for_write
+from .watching import FileWatch
 
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, from which the kernel stamps files.
 _SECOND = 10**9
@@ -17,7 +18,8 @@ _LONGEST_WRITE = 60 * _SECOND
 class Stamp:
     """A file's size and times, as they were when it was opened."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, watch: FileWatch | None = None) -> None:
+        self._watch = watch
         self.status = os.fstat(fd)
         self.path = path_of(fd)
         self._lock = threading.Lock()
@@ -49,17 +51,18 @@ class Stamp:
         return _times(os.fstat(fd)) == _times(self.status)
 
     def excuse(self, fd: int, head: bytes) -> bool:
-        """Accept a new ctime if a change of mode, owner, links or name accounts for it."""
+        """Accept a new ctime if a change of attributes accounts for it, and no write was seen."""
         with self._lock:
             wait_for_write(fd)
             now, before, path = os.fstat(fd), self.status, path_of(fd)
             if _times(now) == _times(before):  # Another thread has accepted it.
                 return True
-            if (
-                _times(now)[:-1] != _times(before)[:-1]
-                or (_attributes(now), path) == (_attributes(before), self.path)
-                or os.pread(fd, len(head), 0) != head
-            ):
+            written, was_set = self._watch.changes() if self._watch else (False, False)
+            # A `chown` to the same owner, as `fsGroup` makes, shows only in the watch.
+            was_set |= (_attributes(now), path) != (_attributes(before), self.path)
+            if _times(now)[:-1] != _times(before)[:-1] or written or not was_set:
+                return False
+            if has_writer(fd) or os.pread(fd, len(head), 0) != head:
                 return False
             self.status, self.path = now, path
             return True
@@ -68,7 +71,7 @@ class Stamp:
         now, before = os.fstat(fd), self.status
         how = f"it had {before.st_size} bytes and has {now.st_size}"
         if _times(now)[:-1] == _times(before)[:-1]:
-            how = "or its attributes were set again: only its ctime has changed"
+            how = "only its ctime has changed, as after `cp -p`"
         return IntegrityError(
             f"{name} was written to during the load ({how}); load it again once its writer is done",
             source=name,

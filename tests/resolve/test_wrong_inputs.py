@@ -153,4 +153,4 @@ def test_a_hub_snapshot_without_its_blobs(tmp_path, name):
     for link in (name, "config.json"):
         (tmp_path / link).symlink_to("../../blobs/0a")
     for source in (tmp_path, tmp_path / name):
-        refusal(source, NotFoundError, r"broken link to '\.\./\.\./blobs/0a'.*cp -rL")
+        refusal(source, NotFoundError, r"broken symbolic link to '\.\./\.\./blobs/0a'.*cp -rL")

@@ -144,6 +144,8 @@ def test_asking_for_a_lease_leaves_none_and_sends_no_sigio(checkpoint):
 CHANGES = {
     "chmod": lambda path: path.chmod(0o660),
     "chown": lambda path: os.chown(path, -1, 1234),
+    "chmod to the same mode": lambda path: path.chmod(path.stat().st_mode),
+    "chown to the same owner": lambda path: os.chown(path, os.getuid(), path.stat().st_gid),
     "mv": lambda path: path.rename(path.with_name("moved")),
     "link": lambda path: os.link(path, path.with_name("linked")),
     "rm": lambda path: path.unlink(),
@@ -155,6 +157,7 @@ def test_a_change_of_attributes_is_no_write(checkpoint, tensors, change):
     if change == "chown" and os.geteuid():
         pytest.skip("only root may give a file any group")
     with streamer.open(checkpoint) as opened:
+        time.sleep(0.02)  # File times are coarse.
         CHANGES[change](checkpoint)
         assert_identical(dict(opened.stream(tensors)), tensors)
 
@@ -169,7 +172,16 @@ def test_a_rewrite_that_restores_the_times_is_caught_after_a_chmod(checkpoint):
             opened.read([LATE])
 
 
-def test_and_along_with_one_if_the_first_bytes_differ(zeros):
+def test_and_along_with_one(checkpoint):
+    with streamer.open(checkpoint) as opened:
+        flip_last_byte(checkpoint, keep_times=True)
+        checkpoint.chmod(0o600)
+        with pytest.raises(IntegrityError, match="was written to"):
+            opened.read([LATE])
+
+
+def test_without_inotify_that_is_caught_if_the_first_bytes_differ(zeros, monkeypatch):
+    monkeypatch.setattr(local.FileWatch, "changes", lambda _: (False, False))
     before = zeros.stat()
     with streamer.open(zeros) as opened:
         with zeros.open("r+b") as file:
@@ -249,3 +261,21 @@ def test_a_guard_keeps_a_link_s_target_secret(tmp_path):
     job = Job(streamer.Config(), AllowGuard([str(tmp_path)]))
     with pytest.raises(NotFoundError, match="is a broken symbolic link; "):
         locate(job, str(tmp_path / "link")).open()
+
+
+def test_a_broken_link_is_named_as_a_shard_and_as_a_folder(tmp_path, tensors):
+    shard = write_sharded(tensors, tmp_path / "m").with_name("model-00002-of-00003.safetensors")
+    shard.unlink()
+    for link, source in {shard: "m", tmp_path / "folder": "folder/"}.items():
+        link.symlink_to("gone")
+        with pytest.raises(NotFoundError, match="is a broken symbolic link to 'gone'"):
+            streamer.load(f"{tmp_path}/{source}")
+
+
+def test_more_shards_in_the_hub_s_cache_than_descriptors(tmp_path, monkeypatch):
+    commit, tensors = "c" * 40, {f"t{n}": torch.full((4,), n) for n in range(1100)}
+    write_sharded(tensors, tmp_path / "models--o--r" / "snapshots" / commit, shards=1100)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with descriptor_limit(1024):
+        assert_identical(streamer.load(f"hf://o/r@{commit}"), tensors)

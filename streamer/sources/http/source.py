@@ -31,6 +31,8 @@ _COMPRESSED = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b", re.I)
 _CREDENTIAL = re.compile(r"[\w-]*(token|sig|signature|expires|expiry|exp|hmac|md5|auth)=", re.I)
 # A digest, or Azure's clock. Other ETags, such as a time in seconds and a size, can fit two files.
 _UNIQUE_ETAG = re.compile(r'"([0-9a-fA-F]{32,}(-[0-9]+)?|0x[0-9A-F]{15})"')
+# A time in nanoseconds, which two files hardly share unless it is a whole second.
+_PRECISE = re.compile(r"\b\d{10}(?!0{9})\d{9}\b")
 
 
 class HttpLocation(Location):
@@ -90,7 +92,7 @@ class HttpSource(RemoteSource):
         identity = f"{endpoint.identity}\n{validator}\n{self.size}\n{self._target}"
         digest = hashlib.sha256(identity.encode(errors="replace") + self.head)
         self.version = digest.hexdigest() if validator else None
-        self.weak_version = self._final_url is not None
+        self.weak_version = self._final_url is not None and not _PRECISE.search(self._etag or "")
 
     @contextmanager
     def request(

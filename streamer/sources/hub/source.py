@@ -4,7 +4,6 @@ import logging
 import os
 import threading
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote as escape
@@ -24,7 +23,7 @@ from streamer.sources.base import Location, OutageError, Source
 from streamer.sources.http.retry import Attempt, retry
 from streamer.sources.http.source import HttpSource
 from streamer.sources.http.stalls import StallDetector, StalledError, TransientError
-from streamer.sources.local import file_source
+from streamer.sources.local import adopt_file
 
 from . import settings
 from .api import DownloadEndpoint, Hub, HubEndpoint, ResolveEndpoint, UnknownRepositoryError
@@ -144,7 +143,8 @@ class HubLocation(Location):
         else:
             source, digest = self._open_remote(resolver)
         # Version by content, so that a commit to the README does not make the weights look new.
-        source.version = f"{repo.full_id}@{digest or commit}/{path}:{source.size}"
+        if source.remote or source.version:  # A file that is open for writing has none.
+            source.version = f"{repo.full_id}@{digest or commit}/{path}:{source.size}"
         source.weak_version = False
         source.sha256 = bytes.fromhex(digest) if digest and len(digest) == 64 else None
         return self._filling(source, repo.writer, digest) if repo.writer else source
@@ -221,9 +221,8 @@ class HubLocation(Location):
                 f"{self.name} is cached as {file}, which cannot be opened: {error.strerror}; "
                 "check its permissions"
             ) from None
-        self._job.add_cleanup(partial(os.close, fd))
         logger.debug("%s: read from the local Hub cache, at %s", self.name, file)
-        return file_source(self._job, fd, self.name)
+        return adopt_file(self._job, fd, self.name)
 
 
 def _not_cached(name: str) -> NotFoundError:

@@ -21,15 +21,8 @@ from streamer.sources.cache import Locator, store
 from streamer.sources.cache import source as cached
 from streamer.sources.cache.extents import Extents
 from streamer.units import KiB, MiB
-from tests.rigs.origin import start_origin
 from tests.rigs.tensors import assert_identical, cast, small_model, write, write_sharded
-from tests.sources.cache.rig import UniqueTags, disk_bytes, extents, fetched, model
-
-
-@pytest.fixture
-def origin(tmp_path):
-    with start_origin(tmp_path, UniqueTags) as origin:
-        yield origin
+from tests.sources.cache.rig import disk_bytes, extents, fetched, model
 
 
 @pytest.fixture
