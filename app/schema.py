@@ -41,6 +41,7 @@ class LoadRequest(BaseModel):
     )
     retries: int | None = Field(None, ge=0, le=1000, description="Further attempts at a range.")
     pin: bool | None = Field(None, description="Never evict it. Left out, a name stays as it is.")
+    refresh: bool = Field(False, description="Read the origin again, whatever is held or cached.")
     wait: bool = True
 
     @property
@@ -51,6 +52,12 @@ class LoadRequest(BaseModel):
     def redacted(self) -> str | list[str]:
         source = self.source
         return redact(source) if isinstance(source, str) else [redact(name) for name in source]
+
+    @property
+    def summary(self) -> str:
+        """The sources, in few enough words to list."""
+        first, more = redact(self.sources[0])[:500], len(self.sources) - 1
+        return f"{first} and {more} more" if more else first
 
     @property
     def origin(self) -> str:

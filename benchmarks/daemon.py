@@ -1,4 +1,7 @@
-"""The daemon's figures on Dense: `python -m benchmarks.daemon`. Fails if a goal is missed."""
+"""The daemon's figures on Dense: `python -m benchmarks.daemon`. Fails if a goal is missed.
+
+With `--scale`, its figures for many models, watchers and clients instead.
+"""
 
 import argparse
 import compileall
@@ -20,6 +23,7 @@ import streamer
 import streamer_app
 from tests.rigs.processes import answers, free_port, running, start_daemon
 
+from . import daemon_scale
 from .checkpoints import DEFAULT_FOLDER, dense
 
 PROBE_GOAL, ADOPTION_GOAL = 0.1, 0.2
@@ -111,7 +115,11 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=DEFAULT_FOLDER, help="where Dense is kept")
     parser.add_argument("--tmpfs", type=Path, default="/dev/shm", help="must have room for Dense")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--scale", action="store_true", help="many models, watchers and clients")
     arguments = parser.parse_args()
+    if arguments.scale:
+        with tempfile.TemporaryDirectory(dir=arguments.tmpfs) as name:
+            return daemon_scale.report(Path(name), PROBE_GOAL)
     source = dense(arguments.data)
     with source.open("rb", buffering=0) as file:  # Warm the page cache.
         while file.read(1 << 24):

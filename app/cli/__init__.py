@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from streamer import __version__
-from streamer.errors import StreamerError
+from streamer.errors import StreamerError, StreamerWarning
 
 from ..logs import as_text
 from . import doctor
 from .checkpoints import bench, convert, folder, inspect, verify
 from .daemon import load, ls, serve, unload
+from .variables import unknown_variables
 
 cli = typer.Typer(
     help="Stream model weights into memory, and keep them there for other processes.",
@@ -32,11 +33,14 @@ def _print_version(asked: bool) -> None:
 
 @cli.callback()
 def _common_flags(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
     ] = False,
 ) -> None:
-    pass
+    if context.invoked_subcommand != "serve":  # The daemon puts them in its log.
+        for message in unknown_variables(context.command):
+            warnings.warn(message, StreamerWarning, stacklevel=1)
 
 
 def main() -> None:

@@ -3,23 +3,28 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import streamer
-from streamer.protocol.daemon_api import DEFAULT_URL, read_token
-from streamer.protocol.status import ModelStatus, status_to_json
-from streamer.units import format_size
+from streamer.config import Config
+from streamer.errors import DaemonError
+from streamer.protocol.daemon_api import DEFAULT_URL, DaemonApi, read_token
+from streamer.protocol.status import status_to_json
+from streamer.runtime.job import Job
 
 from ..logs import as_text
 from .flags import Device, Json, Sources, TokenFile, Url, Verify, flag, load_options
-from .output import print_json, print_stats, print_table
+from .listing import print_activity, print_models
+from .output import print_json, print_stats
+from .variables import unknown_variables
 
 
 def serve(
+    context: Context,
     host: Annotated[str | None, Option(help="Address to bind.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, Option(help="0 picks a free one.", show_default="8470")] = None,
     socket: Annotated[Path | None, Option(help="Where clients attach.")] = None,
@@ -53,6 +58,7 @@ def serve(
 ) -> None:
     """Run the daemon. Each flag also reads a variable, such as STREAMER_PORT."""
     flags = dict(locals())
+    del flags["context"]
     from ..server.settings import read_settings
 
     settings = read_settings(**flags)
@@ -60,7 +66,7 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     from ..server import daemon
 
-    daemon.serve(settings)
+    daemon.serve(settings, unknown_variables(context.find_root().command))
 
 
 @load_options()
@@ -70,6 +76,9 @@ def load(
     device: Device = "auto",
     verify: Verify = False,
     pin: Annotated[bool | None, flag("PIN", "Never evict it.")] = None,
+    refresh: Annotated[
+        bool, flag("REFRESH", "Read the origin again, whatever is held.", "--refresh")
+    ] = False,
     progress: Annotated[
         bool | None, flag("PROGRESS", "Show a bar.", show_default="on a terminal")
     ] = None,
@@ -83,21 +92,24 @@ def load(
     options |= {"name": name, "device": device, "verify": verify, "pin": pin, "wait": wait}
     progress = wait and sys.stderr.isatty() if progress is None else progress
     client = streamer.Client(url, read_token(token_file))
-    status = client.load(sources, progress=progress, **options)
+    status = client.load(sources, refresh=refresh, progress=progress, **options)
     if json:
         return print_json(status_to_json(status))
-    _print_models([status])
+    print_models([status])
     if status.stats and status.stats.done:
         print()
         print_stats(status.stats)
 
 
 def ls(url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False) -> None:
-    """List the daemon's models."""
-    models = streamer.Client(url, read_token(token_file)).models()
+    """List the daemon's models, and what keeps it or a load from being ready."""
+    token = read_token(token_file)
+    models = streamer.Client(url, token).models()
     if json:
         return print_json([status_to_json(status) for status in models])
-    _print_models(models)
+    print_models(models)
+    with suppress(DaemonError), closing(Job(Config())) as job:  # An older daemon lacks the route.
+        print_activity(DaemonApi(url, token).call(job, "GET", "/activity"))
 
 
 def unload(
@@ -112,14 +124,3 @@ def unload(
     if json:
         return print_json({"unloaded": name})
     print(f"unloaded {as_text(name)}")
-
-
-def _print_models(models: Sequence[ModelStatus]) -> None:
-    rows = []
-    for m in models:
-        state, size = m.state + ", pinned" * m.pinned, format_size(m.bytes)
-        rows.append((m.name, m.id, state, m.device, m.tier, size, m.clients, m.source))
-    print_table([("NAME", "ID", "STATE", "DEVICE", "TIER", "SIZE", "CLIENTS", "SOURCE"), *rows])
-    for model in models:
-        if model.error:
-            print(as_text(f"{model.name}: {model.error.message}"))

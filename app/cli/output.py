@@ -14,15 +14,25 @@ def print_json(value: object) -> None:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
+    print("\n".join(table_lines(rows)))
+
+
+def table_lines(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [[as_text(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def format_rate(gbps: float) -> str:
+    """In a unit in which a slow load does not look like a hung one."""
+    if gbps >= 0.005:
+        return f"{gbps:.2f} GB/s"
+    return f"{gbps * 1e3:.1f} MB/s" if gbps >= 0.001 else f"{gbps * 1e6:.1f} kB/s"
 
 
 def print_stats(stats: Stats) -> None:
     def rate(nbytes: int, seconds: float, gbps: float) -> str:
-        return f"{format_size(nbytes)} in {seconds:.3f} s, {gbps:.2f} GB/s"
+        return f"{format_size(nbytes)} in {seconds:.3f} s, {format_rate(gbps)}"
 
     copied = rate(stats.copy_bytes, stats.copy_seconds, stats.copy_gbps)
     print_table(

@@ -4,37 +4,39 @@ import asyncio
 import errno
 import itertools
 import logging
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
 
 from prometheus_client import Counter, Histogram
 
 from streamer import errors
 from streamer.config import Config
-from streamer.errors import SourceError, StreamerError, quote
+from streamer.devices import HOST
+from streamer.errors import SourceError, StreamerError, quote, quote_all
+from streamer.protocol.status import Failure, arrived_bytes
 from streamer.resident.filling import fill_resident, model_id
 from streamer.runtime.job import Job, open_job
-from streamer.units import KiB
-from streamer.urls import redact
+from streamer.units import GiB, KiB
 
 from ..logs import METRICS, event
 from ..peers.source import open_peers
 from ..schema import LoadRequest
-from ..store.budget import Allocation
 from ..store.evictor import Evictor
 from ..store.model import Alias, Loading, Model, PendingRequest
-from .planning import LoadPlan, plan_load
+from ..store.progress import Progress
+from ..store.refreshes import family_of, freshness_of, refreshed_id
+from .limits import Limits
+from .planning import LoadPlan, plan_load, weigh_without_key
 from .scratch import LoadGuard
 
-MAX_TRANSFERS = 4
-"""Loads that move bytes at once. Each has a staging pool, which the budgets leave room for."""
-_MAX_PLANNING = 16
 _MAX_FALLBACKS = 16
+_FAILURES_KEPT = 20
 _PLAN_BYTES = KiB  # For each tensor, while it is planned, read and entered in the table.
+_KEY_BYTES = GiB  # The most that deriving a key usually takes.
 _EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
 _CANCELLED = "the load was cancelled"
 
@@ -45,14 +47,24 @@ _BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 _TIME = Histogram("streamer_load_seconds", "Time of each load.", buckets=_BUCKETS, registry=METRICS)
 
 
+class RecentFailure(NamedTuple):
+    error: Failure
+    bytes: int
+    total_bytes: int
+    time: float
+
+
 @dataclass
 class _Load:
     request: LoadRequest
     order: int
     reuse: str | None
+    stamp: int
+    """What a refresh marks its files with. Zero for any other load."""
     admitted: asyncio.Future[Alias] = field(default_factory=asyncio.Future)
     model: Model | None = None
     """The model that this request fetches. `None` if it has joined one that was there."""
+    files: Sequence[str] = ()
     error: StreamerError | None = None
 
 
@@ -67,11 +79,11 @@ class Loader:
 
     def __post_init__(self) -> None:
         self.registry = self.evictor.registry
+        self.failures: dict[tuple[str | None, str], RecentFailure] = {}
+        """By name and source: the latest failures that left no row, until such a load succeeds."""
         self._orders = itertools.count(1)
-        self._planning = asyncio.Semaphore(_MAX_PLANNING)
-        self._planning_at: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._transferring = asyncio.Semaphore(MAX_TRANSFERS)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._limits = Limits(self.max_loads)
+        self._tasks: dict[asyncio.Task[None], _Load] = {}
         self._closed = False
 
     async def start(
@@ -80,13 +92,12 @@ class Loader:
         """Return once the model has an id and room. The load goes on if the caller is cancelled."""
         if self._closed:
             raise errors.UnreachableError("the daemon is stopping; try again once it is back")
-        if len(self._tasks) >= self.max_loads:
-            raise errors.BusyError(
-                f"{len(self._tasks)} loads are running or queued; try again, or raise --max-loads"
-            )
-        load = _Load(request, next(self._orders) if order is None else order, reuse)
-        self._tasks.add(task := asyncio.create_task(self._serve(load)))
-        task.add_done_callback(self._tasks.discard)
+        end = self._limits.accept(request, partial(self._holds, request.origin))
+        stamp = self.registry.refreshes.new_stamp() if request.refresh else 0
+        load = _Load(request, next(self._orders) if order is None else order, reuse, stamp)
+        self._tasks[task := asyncio.create_task(self._serve(load))] = load
+        task.add_done_callback(self._tasks.pop)
+        task.add_done_callback(lambda _: end())
         outcomes: list[asyncio.Future[Any]] = [load.admitted, task]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if not load.admitted.done():
@@ -100,47 +111,69 @@ class Loader:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def _holds(self, origin: str) -> bool:
+        return any(it.info.origin == origin and not it.error for it in self.registry.models)
+
     async def _serve(self, load: _Load) -> None:
         try:
             try:
-                await self._join_or_fetch(load)
+                while not load.admitted.done():
+                    await self._join_or_fetch(load)
             except SourceError as error:
                 await self._fetch_with_fallbacks(load, error)
+            self.failures.pop((load.request.name, load.request.summary), None)
             if load.model:
-                self._succeed(load.model)
+                self._succeed(load, load.model)
         except (Exception, asyncio.CancelledError) as cause:
             self._fail(load, cause)
 
     async def _join_or_fetch(self, load: _Load) -> None:
+        """Admits nothing if the files were refreshed meanwhile, since its headers may be stale."""
         request, registry, task = load.request, self.registry, asyncio.current_task()
         assert task is not None
-        pending = PendingRequest(name=request.name, order=load.order, task=task)
+        stamps = registry.refreshes.stamps
         async with self._open_job(request) as job:
+            progress = Progress(job)
+            pending = PendingRequest(
+                name=request.name,
+                source=request.summary,
+                order=load.order,
+                task=task,
+                progress=progress,
+            )
             with registry.pending(pending):
-                plan = await self._plan(job, request)
-                reused = await self._model_on_gpu(job, plan, load.reuse) if load.reuse else None
-            info = reused.info if reused else plan.info
+                plan = await self._plan(job, request, progress)
+                freshness = load.stamp * len(plan.files) or freshness_of(plan.files, stamps)
+                reused = await self._model_on_gpu(job, plan, load.reuse, freshness)
+            if freshness < freshness_of(plan.files, registry.refreshes.stamps):
+                load.stamp = load.stamp and registry.refreshes.new_stamp()
+                return
+            info = replace(plan.info, id=refreshed_id(plan.info.id, freshness))
+            info = reused.info if reused else info
             registry.require_nameable(pending, info.id)
 
             model = registry.live(info.id)
             if model is None:
-                loading = Loading(job.meter, task, plan.allocation)
-                model = load.model = Model(info=info, tier=plan.allocation.tier, loading=loading)
+                if sum(it.model is not None for it in self._tasks.values()) >= self.max_loads:
+                    raise self._limits.busy()
+                loading, tier = Loading(progress, task, plan.allocation), plan.allocation.tier
+                model = Model(info=info, tier=tier, loading=loading, freshness=freshness)
+                load.model, load.files = model, plan.files
             elif model.loading is not None:
                 _add_fallback(model.loading, request)
             alias = registry.add_alias(model, request.name or info.id, load.order, request.pin)
             alias.warnings = job.warnings
 
             if load.model:
-                first_file = plan.source_index.files[0].name
-                await job.run(job.claim_memory, first_file, info.tensors * _PLAN_BYTES)
-                await self.evictor.admit(job, plan.allocation, quote(info.source, 300), alias.name)
+                await self._admit(job, plan, alias, progress)
+            if request.refresh:
+                self._warn_of_other_names(job, model)
             alias.polled |= not request.wait
             load.admitted.set_result(alias)
 
             if load.model:
                 event("loading", id=info.id, name=alias.name, source=info.source)
-                await self._fetch(job, plan, plan.allocation)
+                await self._fetch(job, plan, model)
 
     async def _fetch_with_fallbacks(self, load: _Load, error: SourceError) -> None:
         """Try the requests that joined, since they may have a fresh signature or more retries."""
@@ -153,22 +186,23 @@ class Loader:
             event("handed_over", logging.WARNING, id=model.id, message=str(error))
             try:
                 async with self._open_job(request) as job:
-                    model.loading.meter = job.meter
-                    plan = await self._plan(job, request)
-                    if plan.info.id != model.id:
+                    model.loading.progress = Progress(job)
+                    plan = await self._plan(job, request, model.loading.progress)
+                    if refreshed_id(plan.info.id, model.freshness) != model.id:
                         raise errors.IntegrityError(
                             f"{quote(plan.info.source, 300)} changed during the load; load it again"
                         )
-                    return await self._fetch(job, plan, model.loading.allocation)
+                    return await self._fetch(job, plan, model)
             except SourceError as latest:
                 error = latest
         raise error
 
     @asynccontextmanager
     async def _open_job(self, request: LoadRequest) -> AsyncIterator[Job]:
-        config = self.config
-        retries = config.retries if request.retries is None else request.retries
-        config = replace(config, timeout=request.read_timeout or config.timeout, retries=retries)
+        timeout = request.read_timeout or self.config.timeout
+        config = replace(self.config, timeout=timeout, refresh=request.refresh)
+        if request.retries is not None:
+            config = replace(config, retries=request.retries)
         guard = LoadGuard(self.allow, self.evictor, request.name or "")
         try:
             async with open_job(config, guard) as guard.job:
@@ -176,37 +210,72 @@ class Loader:
         finally:
             guard.release()
 
-    async def _plan(self, job: Job, request: LoadRequest) -> LoadPlan:
-        # Give one server at most half the slots, so that a silent one does not block the others.
-        server = "/".join(redact(request.sources[0]).split("/")[:3])
-        server_slots = self._planning_at.setdefault(server, asyncio.Semaphore(_MAX_PLANNING // 2))
-        async with server_slots, self._planning:
-            plan = await plan_load(job, request)
+    async def _plan(self, job: Job, request: LoadRequest, progress: Progress) -> LoadPlan:
         assert isinstance(job.guard, LoadGuard)
+        async with self._limits.planning(request, progress):
+            if request.secret is not None and HOST.available() < _KEY_BYTES:
+                # The headroom may be too small for the key, so learn whether it may evict.
+                job.guard.may_evict = self.evictor.could_admit(
+                    await weigh_without_key(job, request)
+                )
+            plan = await plan_load(job, request)
         job.guard.release()
+        progress.totals = plan.layout.stored_bytes, plan.layout.tensors
         return plan
 
-    async def _model_on_gpu(self, job: Job, plan: LoadPlan, gpu: str) -> Model | None:
+    async def _model_on_gpu(
+        self, job: Job, plan: LoadPlan, gpu: str | None, freshness: int
+    ) -> Model | None:
         """The model with the same weights on the GPU `GPU-<uuid>`, if it is there already."""
+        if not gpu:
+            return None
         uuid = gpu.removeprefix("GPU-")
         device = next(
             (m.info.device for m in self.registry.models if m.info.gpu_uuid == uuid), None
         )
         if device is None:
             return None
-        model = self.registry.live(await job.run(model_id, plan.source_index, plan.spec, device))
+        plain_id = await job.run(model_id, plan.source_index, plan.spec, device)
+        model = self.registry.live(refreshed_id(plain_id, freshness))
         return model if model and model.tier == "gpu" else None
 
-    async def _fetch(self, job: Job, plan: LoadPlan, allocation: Allocation) -> None:
-        peers = None
-        # Do not ask peers for an encrypted model, since they would send it decrypted.
-        if self.peers and plan.layout.size and plan.spec.key is None:
-            peers = partial(open_peers, self.peers, self.token, plan.info, plan.layout)
-        async with self._transferring:
-            allocate = partial(self.evictor.allocate, allocation)
-            allocation.table = await fill_resident(job, plan.layout, allocate, peers)
+    async def _admit(self, job: Job, plan: LoadPlan, alias: Alias, progress: Progress) -> None:
+        for stale in self.registry.stale_copies(alias.model):
+            stale.last_used = time.monotonic()  # Evict it last, so that its names can move.
+        first_file = plan.source_index.files[0].name
+        await job.run(job.claim_memory, first_file, plan.info.tensors * _PLAN_BYTES)
+        with progress.queued("room in memory"):
+            await self.evictor.admit(job, plan.allocation, quote(plan.info.source, 300), alias.name)
 
-    def _succeed(self, model: Model) -> None:
+    def _warn_of_other_names(self, job: Job, fresh: Model) -> None:
+        same_source = (
+            it for it in self.registry.aliases if it.model.info.origin == fresh.info.origin
+        )
+        others = {
+            it.name
+            for it in same_source
+            if not it.is_id and family_of(it.model.id) != family_of(fresh.id)
+        }
+        if others := others - {it.name for it in self.registry.aliases.of(fresh)}:
+            job.warn(
+                f"the refresh leaves {quote_all(sorted(others))} as they are, since they hold "
+                "this source with other options or in another version; load those names again"
+            )
+
+    async def _fetch(self, job: Job, plan: LoadPlan, model: Model) -> None:
+        assert model.loading is not None
+        progress, allocation, peers = model.loading.progress, model.loading.allocation, None
+        # Peers would send an encrypted model decrypted, and a refreshed one stale.
+        if self.peers and plan.layout.size and plan.spec.key is None and not model.freshness:
+            peers = partial(open_peers, self.peers, self.token, plan.info, plan.layout)
+        async with self._limits.transfer(plan, progress):
+            allocate = partial(self.evictor.allocate, allocation)
+            with progress.transferring():
+                allocation.table = await fill_resident(job, plan.layout, allocate, peers)
+
+    def _succeed(self, load: _Load, model: Model) -> None:
+        if load.stamp:
+            self.registry.refreshes.record(load.files, load.stamp)
         self.registry.ready(model)
         assert model.stats is not None
         size, seconds, retries = (
@@ -217,18 +286,28 @@ class Loader:
         _BYTES.inc(size)
         _TIME.observe(seconds)
         _RETRIES.inc(retries)
-        event("loaded", id=model.id, tier=model.tier, bytes=size, seconds=seconds, retries=retries)
+        names = [alias.name for alias in self.registry.aliases.of(model)]
+        figures = {"tier": model.tier, "bytes": size, "seconds": seconds, "retries": retries}
+        event("loaded", id=model.id, name=next(iter(names), None), names=names, **figures)
 
     def _fail(self, load: _Load, cause: BaseException) -> None:
         error = load.error = _as_streamer_error(cause)
-        source = load.request.redacted
+        request, model = load.request, load.model
+        subject = {"name": request.name, "source": request.redacted}
+        if model:
+            self.registry.failed(model, error)
         if isinstance(cause, asyncio.CancelledError):
-            event("cancelled", source=source)
-        else:
-            _FAILURES.labels(error.code).inc()
-            event("failed", logging.WARNING, source=source, code=error.code, message=str(error))
-        if load.model:
-            self.registry.failed(load.model, error)
+            return event("cancelled", **subject)
+        _FAILURES.labels(error.code).inc()
+        event("failed", logging.WARNING, **subject, code=error.code, message=str(error))
+        self.failures.pop(key := (request.name, request.summary), None)
+        if not (model and self.registry.aliases.count(model)):
+            stats = model.stats if model and load.admitted.done() else None
+            reached = (arrived_bytes(stats), stats.total_bytes) if stats else (0, 0)
+            failure = Failure(code=error.code, message=str(error))
+            self.failures[key] = RecentFailure(failure, *reached, time.monotonic())
+            if len(self.failures) > _FAILURES_KEPT:
+                del self.failures[next(iter(self.failures))]
 
 
 def _fetch_key(request: LoadRequest) -> object:

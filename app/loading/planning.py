@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from streamer.devices import HOST, Device, gpu_count, gpu_with_uuid, open_device
 from streamer.errors import DeviceError, quote
 from streamer.formats.index import Index
+from streamer.planning.selection import targets_for
 from streamer.resident.filling import Layout, layout_for, model_id
 from streamer.resolve.resolver import resolve
 from streamer.runtime.job import Job
@@ -20,8 +21,10 @@ from ..logs import event
 from ..schema import LoadRequest
 from ..store.budget import Allocation
 from ..store.model import ModelInfo
+from ..store.refreshes import file_keys
 
 _KEY_HASH_BYTES = 16 * MiB  # What scrypt takes, for the id of an encrypted model.
+_PATTERN_BYTES = 512  # For each name in `include` or `exclude`, and its copies.
 
 
 class Placement(NamedTuple):
@@ -39,13 +42,16 @@ class LoadPlan(NamedTuple):
     layout: Layout
     allocation: Allocation
     """The memory that the model needs. No budget counts it yet."""
+    files: list[str]
+    """As `file_keys`."""
 
 
 async def plan_load(job: Job, request: LoadRequest) -> LoadPlan:
     """Read the headers, and lay the model out. Nothing large is allocated."""
     device, holder, gpu_uuid = await job.run(place, request.device)
-    options = request.model_dump(include={field.name for field in fields(LoadSpec)})
-    spec = parse_spec(**options | {"key": request.secret})
+    if patterns := len(request.include or ()) + len(request.exclude or ()):
+        await job.run(job.claim_memory, request.summary, patterns * _PATTERN_BYTES)
+    spec = _spec_of(request)
     index = await resolve(job, request.sources, spec)
     if spec.key is not None:
         await job.run(job.claim_memory, index.files[0].name, _KEY_HASH_BYTES)
@@ -61,7 +67,22 @@ async def plan_load(job: Job, request: LoadRequest) -> LoadPlan:
         verified=index.verified,
     )
     allocation = Allocation(device=holder, nbytes=info.bytes, size=layout.size)
-    return LoadPlan(info, spec, index, layout, allocation)
+    return LoadPlan(info, spec, index, layout, allocation, file_keys(index))
+
+
+async def weigh_without_key(job: Job, request: LoadRequest) -> Allocation:
+    """About the memory that an encrypted model needs, found without deriving its key."""
+    holder = (await job.run(place, request.device)).holder
+    spec = replace(_spec_of(request), key=None, verify=False)
+    index = await resolve(job, request.sources, spec, headers_only=True)
+    targets = await job.run(targets_for, index, spec, holder)
+    nbytes = sum(it.entry.nbytes // it.entry.dtype.itemsize * it.dtype.itemsize for it in targets)
+    return Allocation(device=holder, nbytes=nbytes, size=nbytes)
+
+
+def _spec_of(request: LoadRequest) -> LoadSpec:
+    options = request.model_dump(include={field.name for field in fields(LoadSpec)})
+    return parse_spec(**options | {"key": request.secret})
 
 
 def place(asked: str) -> Placement:

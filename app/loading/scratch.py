@@ -21,6 +21,8 @@ class LoadGuard(AllowGuard):
     """Also reserves host memory as its job asks for it. Set `job` before the job runs."""
 
     job: Job
+    may_evict = False
+    """Set once the load's weights are known to fit. Until then, it may yet be refused."""
 
     def __init__(self, prefixes: Sequence[str], evictor: Evictor, model_name: str) -> None:
         super().__init__(prefixes)
@@ -47,7 +49,10 @@ class LoadGuard(AllowGuard):
 
     def _reserve(self, subject: str, size: int) -> None:
         self._reserved.append(scratch := Allocation(device=HOST, nbytes=0, size=size, scratch=True))
-        admit = self._evictor.admit(self.job, scratch, subject, self._model_name)
+        if self.may_evict:
+            admit = self._evictor.admit(self.job, scratch, subject, self._model_name)
+        else:
+            admit = self._evictor.lend(scratch, subject)
         admitted = asyncio.run_coroutine_threadsafe(admit, self._loop)
         try:
             with self.job.on_cancel(admitted.cancel):

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from streamer.errors import BudgetError, NotAllowedError, SourceError, StreamerError
@@ -12,6 +13,7 @@ from ..logs import event
 from ..schema import LoadRequest
 from ..store.evictor import Evictor
 from ..store.model import Alias
+from ..store.registry import log_move
 from ..store.state import Adopted, StateDir, discarded
 from .allow import AllowGuard
 from .loader import Loader
@@ -21,53 +23,72 @@ _ADOPTED, _PRELOADED = -1, 0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
 
 
+@dataclass
+class _Preload:
+    request: LoadRequest
+    served: asyncio.Event = field(default_factory=asyncio.Event)
+    error: str | None = None
+
+
 class Preloads:
     def __init__(self, requests: Sequence[LoadRequest], loader: Loader) -> None:
         self._loader, self._registry = loader, loader.registry
-        self._preloads = [(request, asyncio.Event()) for request in requests]
+        self._preloads = [_Preload(request) for request in requests]
+        self._slots = asyncio.Semaphore(loader.max_loads)
 
     @property
-    def waiting(self) -> int:
-        return sum(not served.is_set() for _, served in self._preloads)
+    def waiting(self) -> list[tuple[LoadRequest, str | None]]:
+        """Those that are not ready, each with the reason why its last attempt failed, if any."""
+        return [(it.request, it.error) for it in self._preloads if not it.served.is_set()]
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as attempts:
-            for request, served in self._preloads:
-                attempts.create_task(self._load_with_retries(request, served))
-            for _, served in self._preloads:
-                await served.wait()
+            for preload in self._preloads:
+                attempts.create_task(self._load_with_retries(preload))
+            for preload in self._preloads:
+                await preload.served.wait()
             event("ready")
 
-    async def _load_with_retries(self, request: LoadRequest, served: asyncio.Event) -> None:
+    async def _load_with_retries(self, preload: _Preload) -> None:
         """Never give up, since a store may come back, or the file may yet appear."""
-        pause, reached, serving_adopted = _FIRST_PAUSE, False, False
+        request, pause, reached, serving_adopted = preload.request, _FIRST_PAUSE, False, False
         while not self._registry.overtaker(request.name, _PRELOADED):
             if serving_adopted and not self._adopted_for(request):
                 break  # A client has replaced or unloaded that name meanwhile.
             try:
-                alias = await self._loader.start(request, _PRELOADED)
-                reached = True  # If the load fails from here on, the adopted model is out of date.
-                await alias.wait_until_ready()
+                async with self._slots:
+                    alias = await self._loader.start(request, _PRELOADED)
+                    # If the load fails from here on, the adopted model is out of date.
+                    reached, preload.error = True, None
+                    await alias.wait_until_ready()
                 self._registry.unpin(self._adopted_for(request))
                 break
-            except BudgetError:
-                # Let the next attempt evict the adopted model, to make room for its successor.
-                self._registry.unpin(self._adopted_for(request))
-                serving_adopted = False
             except StreamerError as error:
-                # While the source is unreachable, serve what an earlier daemon loaded from it.
+                preload.error = str(error)
                 down = isinstance(error, SourceError) and not isinstance(error, NotAllowedError)
-                if down and not (reached or serving_adopted) and self._adopted_for(request):
+                if isinstance(error, BudgetError):
+                    # Let the next attempt evict the adopted model, to make room for its successor.
+                    self._registry.unpin(self._adopted_for(request))
+                    serving_adopted = False
+                elif down and not (reached or serving_adopted) and self._adopted_for(request):
+                    # While the source is unreachable, serve what an earlier daemon loaded from it.
                     serving_adopted = True
-                    event("preload_adopted", logging.WARNING, source=request.redacted)
-                    served.set()
+                    event(
+                        "preload_adopted",
+                        logging.WARNING,
+                        name=request.name,
+                        source=request.redacted,
+                    )
+                    preload.served.set()
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-        served.set()
+        preload.served.set()
 
     def _adopted_for(self, request: LoadRequest) -> list[Alias]:
         """What an earlier daemon pinned from that source, and no load has confirmed since."""
-        adopted = (it for it in self._registry.aliases if it.order == _ADOPTED and it.pinned)
+        aliases = self._registry.aliases
+        named = aliases.named(request.name) if request.name else aliases
+        adopted = (it for it in named if it.order == _ADOPTED and it.pinned)
         return [alias for alias in adopted if alias.matches(request)]
 
 
@@ -77,6 +98,7 @@ async def adopt(
     """Take over an earlier daemon's models, and keep the state folder current from here on."""
     registry, budget, started = evictor.registry, evictor.budget, time.perf_counter()
     found, strays = await state.read()
+    registry.refreshes = state.refreshes
     for adopted in found:
         model, source = adopted.model, adopted.model.info.source
         assert model.allocation is not None
@@ -85,12 +107,14 @@ async def adopt(
                 guard.check_source(name)
         except NotAllowedError as error:
             discarded(error)
+            _log_lost(adopted, ())
             strays.append(model.allocation)
             continue
         budget.add(model.allocation)
         names = _names_to_adopt(adopted, preloads)
+        _log_lost(adopted, names)
         for name, pinned in names.items():
-            registry.add_alias(model, name, _ADOPTED, pinned)
+            registry.adopt(Alias(name=name, model=model, order=_ADOPTED, pinned=pinned))
         event("adopted", id=model.id, names=list(names), bytes=model.info.bytes)
     kept = len(registry.models)
     registry.write_state = partial(state.write, preloads)
@@ -103,6 +127,11 @@ async def adopt(
     evictor.trim_host()
     seconds = round(time.perf_counter() - started, 4)
     event("state_read", adopted=kept, discarded=len(strays), seconds=seconds)
+
+
+def _log_lost(adopted: Adopted, kept: Iterable[str]) -> None:
+    for name in sorted(adopted.names.keys() - kept):
+        log_move(name, adopted.model.id, None, logging.WARNING)
 
 
 def _names_to_adopt(adopted: Adopted, preloads: Sequence[LoadRequest]) -> dict[str, bool]:

@@ -60,6 +60,8 @@ async def open_peers(
     known = list({str(peer): peer for peers in found for peer in peers}.values())
     asked = random.sample(known, min(len(known), _MAX_ASKED))
     source.holders += itertools.compress(asked, await job.map(source.is_held_by, asked, _MAX_ASKED))
+    if layout.weak_version:
+        del source.holders[1:]  # Two peers may hold two contents under that one id.
     if not source.holders:
         yield None
         return

@@ -2,13 +2,14 @@
 
 import asyncio
 import gc
+import logging
 import os
 import resource
 import signal
 import socket
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,9 +34,11 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-def serve(settings: Settings) -> None:
-    """Run until SIGTERM or SIGINT."""
+def serve(settings: Settings, warnings: Sequence[str] = ()) -> None:
+    """Log the warnings, and run until SIGTERM or SIGINT."""
     start_logging(settings.log_level)
+    for message in warnings:
+        event("warning", logging.WARNING, message=message)
     with suppress(ValueError, OSError):  # Every lease and every shard is a descriptor.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -87,8 +90,11 @@ async def _run(settings: Settings, http: socket.socket, attach: socket.socket) -
 
 def _listen_tcp(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()  # `::` then takes IPv4 too.
     try:
-        listener = socket.create_server((host, port), family=family, backlog=1024)
+        listener = socket.create_server(
+            (host, port), family=family, backlog=2048, dualstack_ipv6=both
+        )
     except OSError as error:
         raise DaemonError(
             f"cannot listen on {host}:{port}: {error.strerror}; choose another --port"

@@ -24,7 +24,7 @@ def render_metrics(registry: Registry) -> bytes:
         models.labels(state).set(sum(model.state == state for model in registry.models))
     sizes = gauge("model_bytes", "A ready model's size.", "name", "id", "tier")
     clients = gauge("model_clients", "Its attachments.", "name", "id", "tier")
-    for alias in registry.aliases:
+    for alias in registry.listed():
         if (model := alias.model).state == "ready":
             sizes.labels(alias.name, model.id, model.tier).set(model.info.bytes)
             clients.labels(alias.name, model.id, model.tier).set(model.clients)

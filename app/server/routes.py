@@ -1,7 +1,6 @@
 """The HTTP API."""
 
-import json
-from collections.abc import AsyncIterator
+from dataclasses import asdict
 from functools import partial
 from typing import Annotated
 
@@ -17,13 +16,14 @@ from streamer.protocol.status import Failure, ModelStatus, status_to_json
 
 from ..schema import LoadRequest
 from ..store.registry import Registry
+from .activity import Activity, activity_of
 from .auth import AuthMiddleware
 from .downloads import add_download_routes
+from .events import Events
 from .metrics import render_metrics
 from .replies import JsonReply, answer_errors, refusal, status_page
 from .services import Services
 
-_EVENT_SECONDS = 0.1
 _REUSE = Query(description="GPU-<uuid>. If that GPU holds these weights already, use them there.")
 
 
@@ -78,7 +78,7 @@ async def _reply_once_saved(
 
 
 def _add_model_routes(app: FastAPI, services: Services) -> None:
-    registry = services.registry
+    registry, watchers = services.registry, Events(services.registry)
 
     @app.post("/load", response_model=ModelStatus, responses={202: {"model": ModelStatus}})
     async def load(request: LoadRequest, reuse: Annotated[str | None, _REUSE] = None) -> JsonReply:
@@ -90,19 +90,14 @@ def _add_model_routes(app: FastAPI, services: Services) -> None:
 
     @app.get("/models", response_model=list[ModelStatus])
     async def models() -> JsonReply:
-        return JsonReply([status_to_json(alias.status()) for alias in registry.aliases])
+        return JsonReply([status_to_json(alias.status()) for alias in registry.listed()])
 
     # A name may hold slashes, so a model's own routes come before the model's.
     @app.get("/models/{name:path}/events", response_class=EventStream, status_code=200)
     async def events(name: str) -> EventStream:
         """The model's status as server-sent events, until it is ready or has failed."""
-        aliases = registry.follow(registry.latest(name), name, _EVENT_SECONDS)
-
-        async def lines() -> AsyncIterator[str]:
-            async for alias in aliases:
-                yield f"data: {json.dumps(status_to_json(alias.status()))}\n\n"
-
-        return EventStream(lines(), headers={"Cache-Control": "no-store"})
+        lines = watchers.follow(registry.latest(name), name)
+        return EventStream(lines, headers={"Cache-Control": "no-store"})
 
     add_download_routes(app, registry)
 
@@ -133,11 +128,16 @@ def _add_operator_routes(app: FastAPI, services: Services, socket_path: str) -> 
     @app.get("/readyz", responses={503: {"model": Failure}})
     async def readiness() -> JsonReply:
         """200 once the preloads are ready, and 503 before."""
-        if waiting := services.preloads.waiting:
+        if waiting := len(services.preloads.waiting):
             # This route needs no token, so the message names no source.
             message = f"{waiting} preloads are not ready; see `streamer ls` and the log"
             return refusal(503, "not_ready", message)
         return JsonReply({"status": "ready"})
+
+    @app.get("/activity", response_model=Activity)
+    async def activity() -> JsonReply:
+        """Why the daemon is not ready, the loads that have no id yet, and recent failures."""
+        return JsonReply(asdict(activity_of(services)))
 
     @app.get("/memory", response_model=Memory)
     async def memory() -> JsonReply:

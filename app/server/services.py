@@ -8,7 +8,8 @@ from streamer.devices import estimate_gpu_count
 from streamer.units import MiB
 
 from ..loading.allow import AllowGuard
-from ..loading.loader import MAX_TRANSFERS, Loader
+from ..loading.limits import MAX_TRANSFERS
+from ..loading.loader import Loader
 from ..loading.startup import Preloads, adopt
 from ..store.budget import MemoryBudget, default_host_budget
 from ..store.evictor import Evictor

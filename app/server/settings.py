@@ -35,6 +35,7 @@ def _items(value: Any) -> Any:
     """A variable holds a JSON list, or items between commas or spaces."""
     if not isinstance(value, str):
         return value
+    value = value.removeprefix("\ufeff").strip()  # `$(cat file)` keeps a byte-order mark.
     return json.loads(value) if value.startswith("[") else re.findall(r"[^,\s]+", value)
 
 

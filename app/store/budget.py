@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -32,8 +33,6 @@ class Allocation:
     table: bytes = b""
     """Where its tensors lie. Empty until it is filled and sealed."""
     users: int = 0
-    released: bool = False
-    """True once no model owns it. It is freed when its last user is done."""
 
     @property
     def tier(self) -> str:
@@ -58,6 +57,10 @@ class MemoryBudget:
     def __post_init__(self) -> None:
         self._limits = {HOST.name: self.host_limit}
         self._held: set[Allocation] = set()
+        self._used: Counter[str] = Counter()
+        # The few that a load must look at, so that its cost does not grow with the models held.
+        self._filling: set[Allocation] = set()
+        self._released: set[Allocation] = set()
         self._closing: dict[Allocation, asyncio.Future[None]] = {}
 
     def limit(self, device: Device) -> int:
@@ -68,12 +71,13 @@ class MemoryBudget:
         return self._limits[device.name]
 
     def used(self, device_name: str) -> int:
-        return sum(allocation.nbytes for allocation in self._on(device_name))
+        return self._used[device_name]
 
     def obtainable(self, wanted: Allocation) -> int:
         """What the machine can really still give. A budget knows nothing of other processes."""
         device = wanted.device
-        filling = [it for it in self._on(device.name) if not it.table and not it.released]
+        self._filling = {it for it in self._filling if not it.table}
+        filling = [it for it in self._filling if it.device.name == device.name]
         free = device.available() - _promised(filling) - (self.headroom if device.is_host else 0)
         if self.folder_free is None or wanted.scratch or not device.is_host:
             return free
@@ -87,8 +91,16 @@ class MemoryBudget:
         gpus = [name for name in self._limits if name != HOST.name]
         return {"host": total([HOST.name]), "gpu": total(gpus) if gpus else None}
 
+    def released_by_tier(self) -> dict[str, int]:
+        """The memory that no model owns, but that is still in use."""
+        released = self._released
+        return {t: sum(it.nbytes for it in released if it.tier == t) for t in ("host", "gpu")}
+
     def add(self, allocation: Allocation) -> None:
         self._held.add(allocation)
+        self._used[allocation.device.name] += allocation.nbytes
+        if not allocation.table:
+            self._filling.add(allocation)
 
     @contextmanager
     def using(self, allocation: Allocation) -> Iterator[Segment]:
@@ -102,12 +114,15 @@ class MemoryBudget:
             self._free_if_unused(allocation)
 
     def release(self, allocation: Allocation) -> None:
-        allocation.released = True
+        """Call once no model owns it. It is freed when its last user is done."""
+        self._filling.discard(allocation)
+        if allocation in self._held:
+            self._released.add(allocation)
         self._free_if_unused(allocation)
 
     async def wait_until_freed(self) -> None:
         """Free every released allocation that is no longer in use, and wait for that."""
-        for allocation in list(self._held):
+        for allocation in list(self._released):
             self._free_if_unused(allocation)
         if self._closing:
             await asyncio.wait(list(self._closing.values()))
@@ -118,17 +133,21 @@ class MemoryBudget:
             await asyncio.sleep(_SWEEP_SECONDS)
             await self.wait_until_freed()
 
-    def _on(self, device_name: str) -> list[Allocation]:
-        return [it for it in (*self._held, *self._closing) if it.device.name == device_name]
-
     def _free_if_unused(self, allocation: Allocation) -> None:
-        if allocation.released and allocation in self._held and not allocation.in_use:
-            self._held.remove(allocation)
-            segment, allocation.segment = allocation.segment, None
-            if segment is not None:
-                closing = asyncio.get_running_loop().run_in_executor(_closer, segment.close)
-                closing.add_done_callback(lambda _: self._closing.pop(allocation))
-                self._closing[allocation] = closing
+        if allocation not in self._released or allocation.in_use:
+            return
+        self._held.remove(allocation)
+        self._released.remove(allocation)
+        segment, allocation.segment = allocation.segment, None
+        if segment is None:
+            return self._forget(allocation)
+        closing = asyncio.get_running_loop().run_in_executor(_closer, segment.close)
+        closing.add_done_callback(lambda _: self._forget(allocation))
+        self._closing[allocation] = closing
+
+    def _forget(self, allocation: Allocation) -> None:
+        self._closing.pop(allocation, None)
+        self._used[allocation.device.name] -= allocation.nbytes
 
 
 def _promised(filling: list[Allocation]) -> int:

@@ -5,20 +5,21 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate
 
 from streamer.devices import HOST, Device
 from streamer.errors import BudgetError, StreamerError
 from streamer.resident.filling import copy_to_host, new_segment
 from streamer.resident.segments import Segment
 from streamer.runtime.job import Job
-from streamer.units import format_size
+from streamer.units import MiB, format_size
 
 from ..logs import event
 from .budget import Allocation
 from .model import Model
 from .registry import Registry
 from .state import StateDir
+
+_NEVER_LENT = 64 * MiB  # Of the headroom, for threads and sockets.
 
 
 class Evictor:
@@ -38,14 +39,37 @@ class Evictor:
                 await self.registry.wait_until_freed()
                 if (shortfall := self._shortfall(wanted)) <= 0:
                     break
-                movable = self._movable(wanted.device, name)
-                if sum(model.info.bytes for model in movable) < shortfall:
+                movable = self._to_move(wanted.device, shortfall, name)
+                if _bytes_of(movable) < shortfall:
                     raise self._refusal(wanted, subject, movable)
                 if wanted.device.is_host:
-                    self._evict(movable, shortfall)
+                    self.registry.evict(movable)
                 else:
                     await self._demote(job, movable[0], wanted, name)
             self.budget.add(wanted)
+
+    async def lend(self, scratch: Allocation, subject: str) -> None:
+        """Count working memory for a load that may yet be refused, and so must evict nothing.
+
+        It may take as much of the headroom as eviction could give back, once the load is admitted.
+        """
+        if self._shortfall(scratch) > 0:
+            await self.registry.wait_until_freed()
+        if (shortfall := self._shortfall(scratch)) > 0:
+            movable = self._to_move(HOST, shortfall)
+            if _bytes_of(movable) < shortfall:
+                raise self._refusal(scratch, subject, movable)
+            if shortfall > self.budget.headroom - _NEVER_LENT:
+                raise BudgetError(
+                    f"{subject} needs {_exactly(scratch.size)} on cpu, which is more than is free, "
+                    "and nothing is evicted until the weights are known to fit; unload a model, "
+                    "lower --host-memory, or enlarge the container"
+                )
+        self.budget.add(scratch)
+
+    def could_admit(self, wanted: Allocation) -> bool:
+        shortfall = self._shortfall(wanted)
+        return _bytes_of(self._to_move(wanted.device, shortfall)) >= shortfall
 
     def allocate(self, wanted: Allocation) -> Segment:
         """Create its segment, once. It blocks. Releasing the allocation closes the segment."""
@@ -56,14 +80,8 @@ class Evictor:
 
     def trim_host(self) -> None:
         """Evict down to the host budget, since an earlier daemon may have had a larger one."""
-        self._evict(self.registry.movable(), self.budget.used(HOST.name) - self.budget.limit(HOST))
-
-    def _evict(self, models: Sequence[Model], nbytes: int) -> None:
-        """Evict from the start of `models`, until `nbytes` are freed."""
-        freed = accumulate((model.info.bytes for model in models), initial=0)
-        self.registry.evict(
-            {m for m, before in zip(models, freed, strict=False) if before < nbytes}
-        )
+        excess = self.budget.used(HOST.name) - self.budget.limit(HOST)
+        self.registry.evict(self._to_move(HOST, excess))
 
     def _fits_beside_demotion(self, wanted: Allocation) -> bool:
         """A demotion takes seconds. A load need not wait, if it leaves the waiting load room."""
@@ -78,10 +96,18 @@ class Evictor:
         lacking = wanted.size - budget.obtainable(wanted)
         return lacking if wanted.scratch else max(over_budget, lacking)
 
-    def _movable(self, device: Device, name: str) -> list[Model]:
-        named = {alias.model for alias in self.registry.aliases if alias.name == name}
-        models = sorted(self.registry.movable(), key=named.__contains__)
-        return [m for m in models if m.allocation and m.allocation.device.name == device.name]
+    def _to_move(self, device: Device, nbytes: int, name: str | None = None) -> list[Model]:
+        """Enough movable models to free `nbytes`, or else all, least recently used first."""
+        named = {alias.model for alias in self.registry.aliases.named(name)}
+        chosen = []
+        for model in sorted(self.registry.models, key=lambda it: (it in named, it.last_used)):
+            if nbytes <= 0:
+                break
+            is_there = model.allocation and model.allocation.device.name == device.name
+            if is_there and self.registry.is_movable(model):
+                chosen.append(model)
+                nbytes -= model.info.bytes
+        return chosen
 
     async def _demote(self, job: Job, model: Model, waiting: Allocation, name: str) -> None:
         """Move a model from its GPU to the host, or evict it if it cannot go there."""
@@ -98,7 +124,7 @@ class Evictor:
                 except (StreamerError, RuntimeError, OSError) as error:
                     event("demotion_failed", logging.WARNING, id=model.id, message=str(error))
             # It may have been attached, pinned or unloaded meanwhile.
-            if model in self.registry.movable():
+            if self.registry.is_movable(model):
                 if new.table:
                     self.registry.move(model, new)
                 else:
@@ -110,7 +136,7 @@ class Evictor:
 
     def _refusal(self, wanted: Allocation, subject: str, movable: Sequence[Model]) -> BudgetError:
         device, budget = wanted.device, self.budget
-        limit, idle = budget.limit(device), sum(model.info.bytes for model in movable)
+        limit, idle = budget.limit(device), _bytes_of(movable)
         kept = budget.used(device.name) - idle
         needs = f"{subject} needs {_exactly(wanted.nbytes or wanted.size)} on {device.name}"
         if not wanted.scratch and kept + wanted.nbytes > limit:
@@ -124,6 +150,10 @@ class Evictor:
             "even without its idle models; load less, free memory, or enlarge the container "
             "(or --state-dir)"
         )
+
+
+def _bytes_of(models: Sequence[Model]) -> int:
+    return sum(model.info.bytes for model in models)
 
 
 def _exactly(nbytes: int) -> str:

@@ -7,11 +7,11 @@ from typing import Literal
 
 from streamer.errors import ConflictError, StreamerError, error_for, quote
 from streamer.protocol.status import Failure, ModelStatus
-from streamer.runtime.meter import Meter
 from streamer.stats import Stats
 
 from ..schema import LoadRequest
 from .budget import Allocation
+from .progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class ModelInfo:
 
 @dataclass
 class Loading:
-    meter: Meter
+    progress: Progress
     task: asyncio.Task[None]
     allocation: Allocation
     fallbacks: dict[object, LoadRequest] = field(default_factory=dict)
@@ -50,6 +50,10 @@ class Model:
     """Set once it is ready."""
     error: StreamerError | None = None
     stats: Stats | None = None
+    freshness: int = 0
+    """As `freshness_of` its files, when it was loaded."""
+    used_unnamed: bool = False
+    """A request without a name has asked for it, and so knows it only by its id."""
     leases: int = 0
     last_used: float = field(default_factory=time.monotonic)
 
@@ -73,8 +77,11 @@ class PendingRequest:
     """A load request whose headers are still being read, so that it has no model yet."""
 
     name: str | None
+    source: str
     order: int
     task: asyncio.Task[None]
+    progress: Progress
+    began: float = field(default_factory=time.monotonic)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     overtaken_by: str | None = None
     """The id that a later request has put under the name."""
@@ -89,6 +96,8 @@ class Alias:
     order: int
     """Of two requests for one name, the later wins, whichever load ends first."""
     pinned: bool = False
+    temporary: bool = False
+    """An id that names a model only for its load. It goes once the model is ready under a name."""
     polled: bool = False
     """True for `wait=false`. A failed load stays listed, so that the client can poll for it."""
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -96,6 +105,10 @@ class Alias:
     cancelled: bool = False
     warnings: list[str] = field(default_factory=list)
     """The warnings of the latest request for this name. The list grows until the load ends."""
+
+    @property
+    def is_id(self) -> bool:
+        return self.name == self.model.id
 
     @property
     def error(self) -> StreamerError | None:
@@ -116,6 +129,7 @@ class Alias:
 
     def status(self) -> ModelStatus:
         model, info, error = self.model, self.model.info, self.error
+        progress = model.loading.progress if model.loading else None
         return ModelStatus(
             id=info.id,
             name=self.name,
@@ -128,7 +142,8 @@ class Alias:
             clients=model.clients,
             pinned=self.pinned,
             verified=info.verified,
-            warnings=tuple(self.warnings),
-            stats=model.loading.meter.snapshot() if model.loading else model.stats,
+            warnings=tuple(dict.fromkeys(self.warnings)),
+            stats=progress.stats() if progress else model.stats,
+            waiting_for=progress.waiting_for if progress and not error else None,
             error=Failure(code=error.code, message=str(error)) if error else None,
         )

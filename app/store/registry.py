@@ -1,15 +1,26 @@
 """The lifecycle of models and names. It runs on the event loop, and never awaits mid-change."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 
-from streamer.errors import ConflictError, OptionError, StreamerError, UnknownModelError, quote
+from streamer.errors import (
+    ConflictError,
+    OptionError,
+    StreamerError,
+    UnknownModelError,
+    quote,
+    quote_all,
+)
 
 from ..logs import event
+from .aliases import Aliases
 from .budget import Allocation, MemoryBudget
 from .model import Alias, Model, PendingRequest
+from .refreshes import Refreshes, family_of
 
 _FAILURES_KEPT = 100
 
@@ -22,27 +33,39 @@ class Registry:
 
     def __init__(self, budget: MemoryBudget) -> None:
         self.budget = budget
-        self.aliases: list[Alias] = []
-        self.write_state: Callable[[list[Alias]], Awaitable[None]] | None = None
-        self._pending: list[PendingRequest] = []
+        self.aliases = Aliases()
+        self.refreshes = Refreshes()
+        self.pending_requests: list[PendingRequest] = []
+        self.write_state: Callable[[Iterable[Alias]], Awaitable[None]] | None = None
         self._cancelled_tasks: set[asyncio.Task[None]] = set()
         self._last_write: asyncio.Task[None] | None = None
         self._write_queued = False
 
     @property
     def models(self) -> list[Model]:
-        return list(dict.fromkeys(alias.model for alias in self.aliases))
+        return self.aliases.models
+
+    def listed(self) -> list[Alias]:
+        """An id gets a row of its own only if it is pinned, or if its model has no other name."""
+        count = self.aliases.count
+        return [it for it in self.aliases if not it.is_id or it.pinned or count(it.model) == 1]
 
     def live(self, model_id: str) -> Model | None:
-        return next((m for m in self.models if m.id == model_id and m.state != "failed"), None)
+        return next((m for m in self.aliases.models_with_id(model_id) if m.state != "failed"), None)
 
-    def movable(self) -> list[Model]:
-        """The models that are ready, idle and unpinned, least recently used first."""
-        pinned = {alias.model for alias in self.aliases if alias.pinned}
-        idle = [
-            m for m in self.models if m.allocation and not m.allocation.in_use and m not in pinned
-        ]
-        return sorted(idle, key=lambda model: model.last_used)
+    def is_movable(self, model: Model) -> bool:
+        """Whether it is ready, idle and unpinned."""
+        aliases = self.aliases.of(model)
+        if not aliases or not model.allocation or any(alias.pinned for alias in aliases):
+            return False
+        return not model.allocation.in_use
+
+    def stale_copies(self, model: Model) -> list[Model]:
+        """The models of the same files and options, from before the refresh that it follows."""
+        if not model.freshness:
+            return []
+        family = (it for it in self.models if family_of(it.id) == family_of(model.id))
+        return [it for it in family if it.freshness < model.freshness and it.state != "failed"]
 
     def find(self, name: str) -> Alias:
         """By name or by id: the ready alias if there is one, or else the latest."""
@@ -58,21 +81,13 @@ class Registry:
             await pending[0].ended.wait()
         while (alias := self.find(name)).model.state != "ready":
             await alias.ended.wait()
-            if not self._outlives_alias(name, alias):
+            if not self.outlives_alias(name, alias):
                 await alias.wait_until_ready()
         return alias
 
-    async def follow(self, alias: Alias, name: str, seconds: float) -> AsyncIterator[Alias]:
-        """Yield at intervals while the load that `name` asked for runs, and once when it ends."""
-        while True:
-            if self._outlives_alias(name, alias):
-                alias = self.latest(name)
-            ended = alias.ended.is_set()
-            yield alias
-            if ended:
-                return
-            with suppress(TimeoutError):
-                await asyncio.wait_for(alias.ended.wait(), seconds)
+    def outlives_alias(self, name: str, alias: Alias) -> bool:
+        """Whether `name` is the id of a model that goes on loading, without this alias."""
+        return alias.cancelled and self.live(name) is alias.model
 
     @contextmanager
     def lease(self, model: Model) -> Iterator[Allocation]:
@@ -91,20 +106,20 @@ class Registry:
     def pending(self, request: PendingRequest) -> Iterator[None]:
         """While the body runs, clients can wait for the request's name, or unload it."""
         request.overtaken_by = self.overtaker(request.name, request.order)
-        self._pending.append(request)
+        self.pending_requests.append(request)
         try:
             yield
         finally:
-            self._pending.remove(request)
+            self.pending_requests.remove(request)
             request.ended.set()
 
     def overtaker(self, name: str | None, order: int) -> str | None:
         """The id of the ready model that a later request has put under a name."""
-        later = (it.model for it in self.aliases if it.name == name and it.order > order)
+        later = (it.model for it in self.aliases.named(name) if it.order > order)
         return next((model.id for model in later if model.state == "ready"), None)
 
     def require_nameable(self, request: PendingRequest, model_id: str) -> None:
-        if request.name in {model.id for model in self.models} - {model_id}:
+        if request.name != model_id and self.aliases.models_with_id(request.name):
             raise OptionError(f"{quote(request.name)} is another model's id; choose another name")
         if request.overtaken_by not in (None, model_id):
             raise ConflictError(
@@ -114,17 +129,29 @@ class Registry:
 
     def add_alias(self, model: Model, name: str, order: int, pin: bool | None = None) -> Alias:
         """Give a model a name. Without `pin`, the name stays pinned or unpinned as it was."""
-        same_name = [alias for alias in self.aliases if alias.name == name]
+        same_name = self.aliases.named(name)
         alias = next((alias for alias in same_name if alias.model is model), None)
         if alias is None:
-            self.aliases.append(alias := Alias(name=name, model=model, order=order))
+            alias = Alias(name=name, model=model, order=order)
+            alias.temporary = alias.is_id and bool(
+                self.aliases.count(model) or self.stale_copies(model)
+            )
+            self.aliases.add(alias)
         alias.order = max(alias.order, order)
         alias.pinned = any(it.pinned for it in same_name) if pin is None else pin
+        model.used_unnamed |= alias.is_id
         model.last_used = time.monotonic()
         self._remove([it for it in same_name if it.model.state == "failed"])
         if model.state == "ready":
-            self._take_name(alias)
+            self._take_name(alias, is_new=not alias.ended.is_set())
+            self._drop_if_temporary(alias)
         return alias
+
+    def adopt(self, alias: Alias) -> None:
+        """Add a name that an earlier daemon gave to a model that is ready."""
+        alias.model.used_unnamed |= alias.is_id
+        alias.ended.set()
+        self.aliases.add(alias)
 
     def unpin(self, aliases: list[Alias]) -> None:
         for alias in aliases:
@@ -133,24 +160,36 @@ class Registry:
 
     def ready(self, model: Model) -> None:
         assert model.loading is not None
-        model.stats = model.loading.meter.snapshot(done=True)
+        stale = [alias for it in self.stale_copies(model) for alias in self.aliases.of(it)]
+        waiting = [alias for alias in stale if not alias.ended.is_set()]
+        for alias in stale:
+            self._inherit(model, alias)
+        model.stats = model.loading.progress.stats(done=True)
         model.allocation, model.loading = model.loading.allocation, None
         model.last_used = time.monotonic()
-        aliases = self._aliases_of(model)
+        aliases = self.aliases.of(model)
         for alias in aliases:
             self._take_name(alias)
+        for alias in aliases:
+            self._drop_if_temporary(alias)
         if not aliases:  # It was unloaded just as it finished.
             self.budget.release(model.allocation)
+        self._remove(
+            [it for old in {it.model for it in stale} for it in self.aliases.of(old)], "replaced"
+        )
+        for alias in waiting:  # Whoever waited for a stale copy gets this model instead.
+            alias.name = model.id if alias.is_id else alias.name
+            alias.model, alias.cancelled = model, False
 
     def failed(self, model: Model, error: StreamerError) -> None:
         assert model.loading is not None
-        model.stats = model.loading.meter.snapshot()
+        model.stats = model.loading.progress.stats()
         self.budget.release(model.loading.allocation)
         model.error, model.loading = error, None
-        for alias in self._aliases_of(model):
+        for alias in self.aliases.of(model):
             alias.ended.set()
-        self._remove([alias for alias in self._aliases_of(model) if not alias.polled])
-        self._remove([it for it in self.aliases if it.model.state == "failed"][:-_FAILURES_KEPT])
+        self._remove([alias for alias in self.aliases.of(model) if not alias.polled])
+        self._remove([it for it in self.aliases if it.model.error][:-_FAILURES_KEPT])
 
     def move(self, model: Model, allocation: Allocation) -> None:
         """Swap a ready model's weights for a copy in another tier."""
@@ -160,20 +199,16 @@ class Registry:
         self.save()
         event("demoted", id=model.id, bytes=allocation.nbytes)
 
-    def evict(self, models: set[Model]) -> None:
-        self._remove([alias for alias in self.aliases if alias.model in models], "evicted")
+    def evict(self, models: Iterable[Model]) -> None:
+        self._remove([alias for model in models for alias in self.aliases.of(model)], "evicted")
 
     async def unload(self, name: str, *, force: bool = False) -> Alias | None:
         """Remove a name, or all the names of an id. Returns once the memory is freed."""
         pending = self._pending_for(name)
         aliases = self._lookup(name) if pending else self._require(name)
         shown = self.find(name) if aliases else None
-        for model in {alias.model for alias in aliases}:
-            if model.clients and not force and set(self._aliases_of(model)) <= set(aliases):
-                raise ConflictError(
-                    f"{quote(name)} has {model.clients} attached clients; let them drop their "
-                    "tensors, or force it (they keep what they have)"
-                )
+        if not force:
+            self._require_unused(name, aliases)
         self._remove(aliases)
         for request in pending:
             self._cancel(request.task)
@@ -204,46 +239,82 @@ class Registry:
         assert self.write_state is not None
         await self.write_state(self.aliases)
 
+    def _require_unused(self, name: str, aliases: list[Alias]) -> None:
+        # Whoever loaded a model without a name unloads it by id, and may not know of its names.
+        pinned = [
+            it.name for it in aliases if it.pinned and it.name != name and it.model.used_unnamed
+        ]
+        if pinned:
+            raise ConflictError(
+                f"the model {name} is pinned as {quote_all(pinned)}; unload it by that name, "
+                "or force it"
+            )
+        for model, count in Counter(alias.model for alias in aliases).items():
+            if model.clients and count == self.aliases.count(model):
+                raise ConflictError(
+                    f"{quote(name)} has {model.clients} attached clients; let them drop their "
+                    "tensors, or force it (they keep what they have)"
+                )
+
     def _pending_for(self, name: str) -> list[PendingRequest]:
-        return [request for request in self._pending if request.name == name]
+        return [request for request in self.pending_requests if request.name == name]
 
     def _lookup(self, name: str) -> list[Alias]:
-        by_id = [alias for alias in self.aliases if alias.model.id == name]
-        return by_id or [alias for alias in self.aliases if alias.name == name]
+        by_id = [it for model in self.aliases.models_with_id(name) for it in self.aliases.of(model)]
+        return by_id or self.aliases.named(name)
 
     def _require(self, name: str) -> list[Alias]:
         if aliases := self._lookup(name):
             return aliases
         raise UnknownModelError(f"no model is called {quote(name)}; see `streamer ls`")
 
-    def _aliases_of(self, model: Model) -> list[Alias]:
-        return [alias for alias in self.aliases if alias.model is model]
+    def _inherit(self, model: Model, stale: Alias) -> None:
+        """Give a model that is about to be ready a stale copy's name, or the pin of its id."""
+        name = model.id if stale.is_id else stale.name
+        heir = next((it for it in self.aliases.named(name) if it.model is model), None)
+        if heir is None:
+            heir = self.add_alias(model, name, stale.order, stale.pinned)
+        heir.order = max(heir.order, stale.order)
+        heir.pinned |= stale.pinned and stale.is_id
+        heir.temporary &= stale.temporary
 
-    def _outlives_alias(self, name: str, alias: Alias) -> bool:
-        """Whether `name` is the id of a model that goes on loading, without this alias."""
-        return alias.cancelled and self.live(name) is alias.model
+    def _drop_if_temporary(self, alias: Alias) -> None:
+        is_spare = alias.temporary and not alias.pinned and self.aliases.count(alias.model) > 1
+        if is_spare and alias in self.aliases.named(alias.name):
+            self.aliases.remove(alias)
 
-    def _take_name(self, alias: Alias) -> None:
+    def _take_name(self, alias: Alias, *, is_new: bool = False) -> None:
+        """`is_new` if no other line of the log will say that its model has this name."""
         alias.ended.set()
-        same_name = [it for it in self.aliases if it.name == alias.name]
-        rivals = [it for it in same_name if it.model.state == "ready"]
+        same_name = self.aliases.named(alias.name)
+        others = [it for it in same_name if it is not alias]
+        holder = next((it for it in others if it.model.state == "ready"), None)
         # Cancel earlier requests too, or one could evict these weights and then take their name.
-        rivals += [it for it in same_name if it.model.loading and it.order < alias.order]
+        losers = [it for it in others if it.model.loading and it.order < alias.order]
         for request in self._pending_for(alias.name):
             if request.order < alias.order:
                 request.overtaken_by = alias.model.id
-        self._remove(sorted(rivals, key=lambda it: it.order)[:-1], "replaced")
+        if holder and holder.order > alias.order:
+            return self._remove([*losers, alias], "replaced")
+        if holder or (is_new and not alias.is_id):
+            log_move(alias.name, holder.model.id if holder else None, alias.model.id)
+        self._remove([*losers, holder] if holder else losers, "replaced")
 
     def _remove(self, aliases: list[Alias], why: str = "unloaded") -> None:
+        names: dict[Model, list[str]] = {}
         for alias in aliases:
             self.aliases.remove(alias)
             alias.cancelled = not alias.ended.is_set()
             alias.ended.set()
+            names.setdefault(alias.model, []).append(alias.name)
         self.save()
-        for model in {it.model for it in aliases} - {it.model for it in self.aliases}:
-            if model.allocation is not None:
+        for model, lost in names.items():
+            if self.aliases.count(model):
+                for name in lost if why == "unloaded" and model.allocation else ():
+                    log_move(name, model.id, None)
+            elif model.allocation is not None:
                 self.budget.release(model.allocation)
-                event(why, id=model.id, bytes=model.info.bytes)
+                event(why, id=model.id, name=lost[0], names=lost, bytes=model.info.bytes)
             elif model.loading is not None:
                 self._cancel(model.loading.task)
 
@@ -251,3 +322,7 @@ class Registry:
         task.cancel()
         self._cancelled_tasks.add(task)
         task.add_done_callback(self._cancelled_tasks.discard)
+
+
+def log_move(name: str, old_id: str | None, new_id: str | None, level: int = logging.INFO) -> None:
+    event("name_moved", level, name=name, old_id=old_id, id=new_id)

@@ -4,15 +4,17 @@ Each model is one file, written once. `models.json` lists those that are whole, 
 and is replaced atomically. A file that it does not list is half-written or unloaded.
 """
 
+import asyncio
 import fcntl
 import json
 import logging
 import os
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +30,7 @@ from ..logs import event
 from ..schema import LoadRequest
 from .budget import Allocation
 from .model import Alias, Model, ModelInfo
+from .refreshes import Refreshes
 
 VERSION = 1
 _FILES = "streamer-*.weights"
@@ -42,11 +45,18 @@ class Adopted(NamedTuple):
     """The names that a `--preload` flag stood for."""
 
 
+_Name = tuple[Model, Allocation | None, str, bool]
+"""An alias at one moment: its model, that model's memory, its name and its pin."""
+_Entry = tuple[_Name, ...]
+
+
 class StateDir:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._manifest = folder / "models.json"
-        self._written: list[dict[str, Any]] | None = None
+        self.refreshes = Refreshes()
+        self._written: object = None
+        self._records: dict[_Entry, str] = {}
         # Nothing is synced to disk, so the files can be trusted only until the machine restarts.
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         try:
@@ -89,24 +99,38 @@ class StateDir:
             discarded(f"{self._manifest}: {error}")
         return adopted, [_allocation(file, file.allocated()) for file in files.values()]
 
-    async def write(self, preloads: Sequence[LoadRequest], aliases: list[Alias]) -> None:
+    async def write(self, preloads: Sequence[LoadRequest], aliases: Iterable[Alias]) -> None:
         """Replace the manifest, if it has changed. Calls must not overlap."""
-        records = _records(preloads, aliases)
-        if records == self._written:
+        by_use = sorted(aliases, key=attrgetter("model.last_used"))
+        names = list(map(attrgetter("model", "model.allocation", "name", "pinned"), by_use))
+        if (state := (names, self.refreshes.stamps)) == self._written:
             return
-        manifest = {"version": VERSION, "boot": self._boot, "models": records}
+        manifest = await asyncio.to_thread(self._encode, preloads, *state)
         draft = self._manifest.with_suffix(".draft")
         try:
             async with aiofiles.open(draft, "w", opener=partial(os.open, mode=0o600)) as file:
-                await file.write(json.dumps(manifest))
+                await file.write(manifest)
             await aiofiles.os.replace(draft, self._manifest)
-            self._written = records
+            self._written = state
         except OSError as error:
             # Remove the stale manifest, or the next daemon would give a name its old weights.
             with suppress(OSError):
                 await aiofiles.os.remove(self._manifest)
             self._written = None
             event("state_not_saved", logging.WARNING, message=str(error))
+
+    def _encode(
+        self, preloads: Sequence[LoadRequest], names: list[_Name], stamps: dict[str, int]
+    ) -> str:
+        """Only the records of models that have changed are encoded again."""
+        by_model: dict[Model, list[_Name]] = {}
+        for name in names:
+            by_model.setdefault(name[0], []).append(name)
+        known = self._records
+        entries = map(tuple, by_model.values())
+        self._records = {it: known.get(it) or _record(preloads, it) for it in entries}
+        head = json.dumps({"version": VERSION, "boot": self._boot, "refreshed": stamps})
+        return f'{head[:-1]}, "models": [{", ".join(filter(None, self._records.values()))}]}}'
 
     async def _read_manifest(self) -> Any:
         async with aiofiles.open(self._manifest, "rb") as file:
@@ -115,6 +139,7 @@ class StateDir:
             raise ValueError(f"it has version {manifest['version']}, not {VERSION}")
         if manifest["boot"] != self._boot:
             raise ValueError("the machine has restarted since it was written")
+        self.refreshes.stamps = {k: int(v) for k, v in dict(manifest.get("refreshed", {})).items()}
         return manifest["models"]
 
 
@@ -122,18 +147,16 @@ def discarded(reason: object) -> None:
     event("state_discarded", logging.WARNING, message=str(reason))
 
 
-def _records(preloads: Sequence[LoadRequest], aliases: list[Alias]) -> list[dict[str, Any]]:
-    records: dict[Model, dict[str, Any]] = {}
-    for alias in sorted(aliases, key=lambda alias: alias.model.last_used):
-        model = alias.model
-        if model.allocation and isinstance(file := model.allocation.segment, FileSegment):
-            new = {"file": file.path.name, "stamp": file.stamp, "size": file.size}
-            new |= {"facts": vars(model.info), "names": {}, "preloaded": []}
-            record = records.setdefault(model, new)
-            record["names"][alias.name] = alias.pinned
-            if any(map(alias.matches, preloads)):
-                record["preloaded"].append(alias.name)
-    return list(records.values())
+def _record(preloads: Sequence[LoadRequest], entry: _Entry) -> str:
+    """One model as JSON, or nothing if it is not a whole file."""
+    model, allocation, _, _ = entry[0]
+    if not allocation or not isinstance(file := allocation.segment, FileSegment):
+        return ""
+    names = {name: pinned for _, _, name, pinned in entry}
+    aliases = (Alias(name=name, model=model, order=0) for name in names)
+    preloaded = [alias.name for alias in aliases if any(map(alias.matches, preloads))]
+    record = {"file": file.path.name, "stamp": file.stamp, "size": file.size}
+    return json.dumps(record | {"facts": vars(model.info), "names": names, "preloaded": preloaded})
 
 
 def _adopt(record: dict[str, Any], file: FileSegment) -> Adopted:

@@ -66,6 +66,7 @@ def _fields(options: Options) -> LoadFields:
         "verify": spec.verify,
         "key": spec.key,
         "read_timeout": None if config.timeout == default.timeout else config.timeout,
+        "refresh": config.refresh,
         "retries": None if config.retries == default.retries else config.retries,
     }
 
@@ -75,6 +76,7 @@ async def _hold_and_attach(
 ) -> Grant:
     async def attempt() -> Grant:
         status = await _hold(client, sources, options, fields)
+        fields["refresh"] = False  # If it is gone by now, another refresh may have replaced it.
         # Attach by id, since a name could move to other weights between these two calls.
         return await client._grant(status.id, status.id)
 
@@ -88,12 +90,13 @@ async def _hold_and_attach(
 async def _hold(
     client: DaemonClient, sources: Sequence[str], options: Options, fields: LoadFields
 ) -> ModelStatus:
+    load = partial(client._load, sources, bar=options.progress is True)
     if options.device.index is None:
-        return await client.load(sources, **fields)
+        return await load(fields)
     ours = f"GPU-{cuda.gpu_uuid(options.device.index)}"
     if options.holds_on_gpu:
         on_our_gpu: LoadFields = {"device": ours}
         # A sidecar seldom has that GPU, or room on it, and then holds the model on the host.
         with suppress(BudgetError):
-            return await client.load(sources, **(fields | on_our_gpu))
-    return await client._load(sources, fields, reuse=ours)
+            return await load(fields | on_our_gpu)
+    return await load(fields, reuse=ours)

@@ -1,7 +1,10 @@
 """The half of the daemon's SDK that makes no tensors. `api.client` adds `attach`."""
 
+import asyncio
 import base64
 import os
+import re
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _Path = str | os.PathLike[str]
+_NOTICE_SECONDS = 1.0
 
 
 class LoadFields(TypedDict, total=False):
@@ -41,8 +45,22 @@ class LoadFields(TypedDict, total=False):
     read_timeout: float | None
     retries: int | None
     pin: bool | None
+    refresh: bool
     wait: bool
     progress: Progress
+
+
+class _WaitPrinter:
+    """Says above a progress bar why it stands still, once for each wait."""
+
+    def __init__(self) -> None:
+        self._said = ""
+
+    def __call__(self, waiting_for: str | None) -> None:
+        cause = re.sub(r"\d+", "", waiting_for or "")  # Without the count of seconds.
+        if cause and cause != self._said:
+            print(f"the daemon's load is waiting for {waiting_for}", file=sys.stderr)
+        self._said = cause
 
 
 class DaemonClient:
@@ -79,8 +97,13 @@ class DaemonClient:
         await self.close()
 
     async def _load(
-        self, source: SourceArgument, fields: LoadFields, reuse: str | None = None
+        self,
+        source: SourceArgument,
+        fields: LoadFields,
+        reuse: str | None = None,
+        bar: bool = False,
     ) -> ModelStatus:
+        """`bar` says that the `progress` function feeds a bar, as `progress=True` does."""
         fields = fields.copy()
         progress = parse_progress(fields.pop("progress", None))
         body = _load_body(source, fields)
@@ -90,9 +113,14 @@ class DaemonClient:
         elif not body.get("wait", True):
             raise OptionError("progress follows a load to its end, so it cannot go with wait=False")
         else:
-            begun = self._status(await self._call("POST", path, body | {"wait": False}))
+            explain = _WaitPrinter() if bar or progress is True else lambda _: None
+            slow = asyncio.get_running_loop().call_later(_NOTICE_SECONDS, explain, "its headers")
+            try:
+                begun = self._status(await self._call("POST", path, body | {"wait": False}))
+            finally:
+                slow.cancel()
             with listener(progress) as report:
-                status = await self._follow(begun, report)
+                status = await self._follow(begun, report, explain)
         for message in status.warnings:
             warnings.warn(message, StreamerWarning, stacklevel=1)
         return status
@@ -100,7 +128,12 @@ class DaemonClient:
     async def _call(self, method: str, path: str, body: object = None) -> Any:
         return await off_loop(lambda job: self._api.call(job, method, path, body))
 
-    async def _follow(self, status: ModelStatus, report: Callable[[Stats], object]) -> ModelStatus:
+    async def _follow(
+        self,
+        status: ModelStatus,
+        report: Callable[[Stats], object],
+        explain: Callable[[str | None], None] = lambda _: None,
+    ) -> ModelStatus:
         async with open_job(Config()) as job:
             # Follow it by id, since a later request may take the name.
             events = self._api.events(job, f"{_model_path(status.id)}/events")
@@ -110,6 +143,7 @@ class DaemonClient:
                     raise error_for(status.error.code, status.error.message)
                 if status.stats:
                     report(status.stats)
+                explain(status.waiting_for)
                 if status.state == "ready":
                     return status
                 latest = self._status(await job.run(next, events))
@@ -203,6 +237,8 @@ def _load_body(source: SourceArgument, fields: LoadFields) -> dict[str, Any]:
         for name in parse_source(source)
     ]
     body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+    if body.get("refresh") is False:
+        del body["refresh"]  # An older daemon refuses a field that it does not know.
     body["source"] = sources[0] if len(sources) == 1 else sources
     if isinstance(body.get("device"), int):
         body["device"] = f"cuda:{body['device']}"

@@ -26,7 +26,7 @@ def read_token(path: str | os.PathLike[str] | None) -> str | None:
     if not path:
         return None
     try:
-        return _as_token(Path(path).read_text(errors="replace"), f"the token in {path}")
+        return _as_token(Path(path).read_text("utf-8-sig", "replace"), f"the token in {path}")
     except OSError as error:
         raise OptionError(f"the token file {path} cannot be read: {error.strerror}") from None
 

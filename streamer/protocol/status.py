@@ -36,10 +36,22 @@ class ModelStatus:
     stats: Stats | None = None
     """`None` for a model adopted from an earlier daemon."""
     error: Failure | None = None
+    waiting_for: str | None = None
+    """What holds up its load, such as its turn or a silent source. `None` while bytes arrive."""
+
+
+def arrived_bytes(stats: Stats) -> int:
+    """How far a load has got. `bytes` counts a staged range only once all of it has landed."""
+    return max(stats.bytes, min(stats.read_bytes, stats.total_bytes))
 
 
 def status_to_json(status: ModelStatus) -> dict[str, Any]:
-    return asdict(status) | {"stats": status.stats and stats_to_json(status.stats)}
+    # Not `asdict(status)`, whose deep copies take long for hundreds of models.
+    stats, error = status.stats, status.error
+    return vars(status) | {
+        "stats": stats and stats_to_json(stats),
+        "error": error and asdict(error),
+    }
 
 
 def status_from_json(body: dict[str, Any]) -> ModelStatus:

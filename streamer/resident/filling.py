@@ -16,6 +16,7 @@ from streamer.planning.blocks import Block, raw_block
 from streamer.planning.plan import Plan, make_plan
 from streamer.planning.selection import targets_for
 from streamer.runtime.job import Job, Stopped
+from streamer.runtime.meter import Meter
 from streamer.sources.base import Source
 from streamer.spec import LoadSpec
 from streamer.transfer.allocation import watch_gpus
@@ -42,6 +43,10 @@ class Layout:
     size: int
     tensor_bytes: int
     tensors: int
+    stored_bytes: int
+    """Its weights as the source stores them, before any cast."""
+    weak_version: bool
+    """A replica with the same id may hold other bytes than the source does now."""
 
 
 def model_id(index: Index, spec: LoadSpec, device: str) -> str:
@@ -72,6 +77,8 @@ def layout_for(index: Index, spec: LoadSpec, device: Device, config: Config) -> 
         size,
         tensor_bytes=sum(n for b in plan.blocks for _, n in {slot[2:] for slot in b.slots}),
         tensors=sum(len(block.slots) for block in plan.blocks),
+        stored_bytes=sum(block.stored_bytes for block in plan.blocks),
+        weak_version=any(file.weak_version for file in index.files),
     )
 
 
@@ -151,7 +158,10 @@ class _ReplicaDestination(Destination):
 async def _copy_replica(
     job: Job, layout: Layout, segment: _SegmentDestination, open_replica: OpenReplica
 ) -> Plan:
-    """Copy from a replica for as long as it lasts, and return a plan for the rest."""
+    """Copy from a replica for as long as it lasts, and return a plan for the rest.
+
+    If the replica may hold another version, the rest is everything, so that the two never mix.
+    """
     config = replace(job.config, readers=_REPLICA_READERS, chunk_bytes=_REPLICA_CHUNK_BYTES)
     copying, plan = job.child(config), layout.plan
     async with open_replica(copying) as source:
@@ -169,5 +179,9 @@ async def _copy_replica(
     job.raise_if_cancelled()
     if copying.failure is not None and not isinstance(copying.failure, SourceError):
         raise copying.failure
+    if destination.left and layout.weak_version:
+        old, job.meter = job.meter, Meter()  # Count the bytes from zero again.
+        job.meter.started, job.meter.gpu = old.started, old.gpu
+        return plan
     left = [block for block in plan.blocks if not block.nbytes or block.start in destination.left]
     return replace(plan, blocks=left) if destination.left else Plan(plan.config, left)

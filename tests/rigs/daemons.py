@@ -1,14 +1,17 @@
 """Ways to watch a daemon, hold its models and empty it."""
 
 import gc
+import json
 import subprocess
 import sys
 from contextlib import contextmanager
 
 import psutil
+import torch
 
 import streamer
 from tests.rigs.processes import ROOT, wait_until
+from tests.rigs.tensors import random_tensor, write
 
 MiB = 1 << 20
 
@@ -58,6 +61,22 @@ def used(daemon, tier="host"):
 
 def names(client):
     return sorted(model.name for model in client.models())
+
+
+def events(daemon, *kinds):
+    """The log's lines of these kinds, in order."""
+    lines = map(json.loads, daemon.log.read_text().splitlines())
+    return [line for line in lines if line["event"] in kinds]
+
+
+def write_lookalike(path, seed, blocks=1):
+    """Writes tensors that depend on `seed`, in a file whose size and first 64 KiB do not."""
+    tensors = {
+        f"t{n:02}": random_tensor((4 * MiB,), torch.uint8, 99 * seed + n) for n in range(blocks)
+    }
+    tensors["head"] = torch.zeros(1 << 16)  # The writer puts wider types first.
+    write(tensors, path)
+    return tensors
 
 
 def footprint(daemon):

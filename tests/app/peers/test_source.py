@@ -1,3 +1,4 @@
+import hashlib
 import socket
 import threading
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from streamer_app.peers.source import peers_at
 from streamer_app.server.settings import read_settings
 from tests.app.peers.relay import start_relay
 from tests.distributed.pieces import views
+from tests.rigs.daemons import write_lookalike
 from tests.rigs.origin import start_origin
 from tests.rigs.processes import free_port, start_daemon, wait_until
 from tests.rigs.tensors import assert_identical, cast, random_tensor, small_model, write
@@ -148,11 +150,49 @@ def test_a_load_can_be_cancelled_while_its_peer_stalls(site, pair, model, monkey
     assert "Traceback" not in pair.taker.log.read_text()
 
 
+@pytest.fixture
+def stale(site, pair, monkeypatch, request):
+    """The giver holds a model whose file has since got other bytes, under the same weak version."""
+    monkeypatch.setattr(site.origin, "meddle", lambda answer: answer.headers.update(ETag='"1-2"'))
+    path = site.folder / f"{request.node.name}.safetensors"
+    url, old = f"{site.origin.url}/{path.name}", write_lookalike(path, 0, blocks=12)
+    held = pair.giver.client.load(url)
+    return SimpleNamespace(url=url, id=held.id, old=old, new=write_lookalike(path, 1, blocks=12))
+
+
+def test_a_peers_part_is_not_joined_to_a_weak_origins(site, pair, stale, monkeypatch):
+    held = hold_after(pair.relay, 30 * MiB, monkeypatch)
+    status = pair.taker.client.load(stale.url, wait=False)
+    assert status.id == stale.id
+    wait_until(lambda: held.passed > 30 * MiB and pair.taker.client.status(status.id).stats.bytes)
+    held.go.set()
+    assert_identical(pair.taker.client.attach(status.id), stale.new)
+    stats = pair.taker.client.status(status.id).stats
+    assert stats.bytes == stats.total_bytes == status.bytes
+
+
+def test_two_peers_parts_of_a_weak_version_are_not_joined(site, pair, stale):
+    second = site.start()
+    assert second.client.load(stale.url).id == stale.id
+    got, served = take(site, site.start(pair.giver.url, second.url), stale.url)
+    assert served < MiB
+    assert_identical(got, stale.old if torch.equal(got["t00"], stale.old["t00"]) else stale.new)
+
+
+def test_no_peer_is_asked_once_a_source_is_refreshed(site, pair, stale):
+    assert_identical(take(site, pair.taker, stale.url)[0], stale.old)
+    assert_identical(take(site, pair.taker, stale.url, refresh=True)[0], stale.new)
+    pair.taker.client.unload(pair.taker.client.load(stale.url).id, force=True)
+    assert_identical(take(site, pair.taker, stale.url)[0], stale.new)
+
+
 def test_a_peer_killed_in_mid_transfer_does_no_harm(site, pair, monkeypatch):
     """This must follow the other tests of `pair`, since it kills the giver."""
     tensors = {f"t{n}": random_tensor((5 * MiB,), torch.uint8, n) for n in range(32)}
     size = write(tensors, site.folder / "long.safetensors").stat().st_size
     url = f"{site.origin.url}/long.safetensors"
+    digest = hashlib.sha256((site.folder / "long.safetensors").read_bytes()).hexdigest()
+    monkeypatch.setattr(site.origin, "meddle", lambda it: it.headers.update(ETag=f'"{digest}"'))
     take(site, pair.giver, url)
     site.origin.answers.clear()
     held = hold_after(pair.relay, 110 * MiB, monkeypatch)

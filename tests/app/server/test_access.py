@@ -2,12 +2,15 @@
 
 import base64
 import secrets
+import socket
+import subprocess
+import sys
 
 import pytest
 
 import streamer
 from streamer_app.server.settings import read_settings
-from tests.rigs.processes import start_daemon, wait_until
+from tests.rigs.processes import ROOT, start_daemon, wait_until
 from tests.rigs.tensors import assert_identical, small_model, write
 
 TOKEN = secrets.token_hex()
@@ -120,6 +123,37 @@ def test_binding_beyond_loopback_needs_a_token(folder):
 def test_bad_settings_name_their_flag(flags, message):
     with pytest.raises(streamer.StreamerError, match=message):
         read_settings(**flags)
+
+
+_BOTH_FAMILIES = """
+import fcntl, pathlib, socket, struct, sys
+from tests.rigs.processes import call, start_daemon
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 1))  # Bring loopback up.
+folder = pathlib.Path(sys.argv[1])
+flags = "--host", "::", "--token-file", folder / "token", "--socket", folder / "both.sock"
+with start_daemon(folder, *flags) as daemon:
+    for host in ("127.0.0.1", "[::1]"):
+        print(call(daemon.url.replace("127.0.0.1", host), path="/healthz")[0])
+"""
+
+
+def test_the_ipv6_wildcard_takes_ipv4_too(folder):
+    inside = ["unshare", "--map-root-user", "--net"]  # So that it listens only on loopback.
+    if subprocess.run([*inside, "true"]).returncode or not socket.has_dualstack_ipv6():
+        pytest.skip("needs IPv6, and the right to make a network namespace")
+    command = [*inside, sys.executable, "-c", _BOTH_FAMILIES, folder]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.stdout.split() == ["200", "200"], done.stderr
+
+
+@pytest.mark.parametrize("form", ["\ufeff{}", "\ufeff{}\r\n", "\r\n  {} \r\n"], ids=ascii)
+def test_a_token_or_a_list_may_come_from_any_editor(form, tmp_path, monkeypatch):
+    (tmp_path / "token").write_bytes(form.format(TOKEN).encode())
+    monkeypatch.setenv("STREAMER_ALLOW", form.format('["/a", "s3://b"]'))
+    monkeypatch.setenv("STREAMER_PRELOAD", form.format("/a/m\r\nn=s3://b/n"))
+    settings = read_settings(token_file=tmp_path / "token")
+    assert (settings.token, settings.allow) == (TOKEN, ["/a", "s3://b"])
+    assert [(it.name, it.source) for it in settings.preload] == [(None, "/a/m"), ("n", "s3://b/n")]
 
 
 def test_variables(monkeypatch):

@@ -1,12 +1,16 @@
 """The status page, in Chromium, served by a real daemon."""
 
 import os
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import streamer
 from tests.conftest import missing, require_program
-from tests.rigs.processes import start_daemon
+from tests.rigs.daemons import MiB, holder
+from tests.rigs.processes import start_daemon, wait_until
 from tests.rigs.tensors import write
 from tests.sources.cache.rig import model
 
@@ -76,7 +80,12 @@ def test_models_progress_and_memory(page, daemon, client, origin, tmp_path, tens
     shows(page, "#throughput", "Idle")
     client.unload("large")
     page.locator("tr", has_text="large.safetensors").wait_for(state="detached")
-    assert {url.removeprefix(daemon.url) for url in asked} == {"/", "/models", "/memory"}
+    assert {url.removeprefix(daemon.url) for url in asked} == {
+        "/",
+        "/models",
+        "/memory",
+        "/activity",
+    }
 
 
 def test_a_gpu_s_memory(page, daemon):
@@ -101,4 +110,68 @@ def test_a_token_and_a_daemon_that_stops(page, tmp_path, checkpoint):
         page.reload()
         shows(page, ".name", "private")
         assert token not in page.url + page.content()
+        for n in range(60):
+            streamer.Client(daemon.url, token=token).load(checkpoint, name=f"m{n}")
+        page.locator(".name", has_text="m59").scroll_into_view_if_needed()
     shows(page, "#connection", "does not answer")
+    assert page.evaluate("scrollY") > 1000
+    assert 0 <= page.locator("#connection").bounding_box()["y"] < 100
+    assert set(page.locator("tbody .state").all_inner_texts()) == {"unknown"}
+
+
+def test_loads_that_wait_or_fail_and_a_daemon_that_is_not_ready(
+    page, start, origin, sized, tmp_path
+):
+    large, _ = sized("large", 40)
+    preloads = (f"--preload=lost={tmp_path}/{MARKUP}", f"--preload=large={large}")
+    daemon, client = start("--host-memory", "32MiB", *preloads)
+    page.goto(daemon.url)
+    shows(page, "#connection", "Not ready")
+    for reason in ("does not exist", "where the budget is 32.0 MiB"):
+        shows(page, "#unready", reason)
+    assert page.locator("#empty").is_hidden() and page.locator("img, b").count() == 0
+
+    def meddle(answer):
+        if "broken" in answer.path:
+            if answer.start > 4 * MiB:
+                wait_until(lambda: client.status("broken").stats.bytes >= 4 * MiB)
+                answer.refuse(403)
+        elif "mute" in answer.path:
+            origin.gate.wait(60)
+        elif answer.start:
+            answer.cut, answer.then = 0, "resume"
+
+    origin.meddle = meddle
+    urls = {name: f"{origin.url}/{sized(name, 1)[0].name}" for name in [*"abcde", "mute"]}
+    with pytest.raises(streamer.SourceError):
+        client.load(f"{origin.url}/{sized('broken', 6)[0].name}", name="broken")
+    for text in ("broken", "was denied", re.compile(r"at 4\.\d MiB of 6\.0 MiB")):
+        shows(page, "#failures", text)
+    with ThreadPoolExecutor() as threads:
+        threads.submit(client.load, urls["mute"], name="mute")
+        shows(page, "tr:has(.waiting)", "for its headers")
+        shows(page, "#throughput .figure", "Waiting")
+        for name in "abcde":
+            client.load(urls[name], name=name, wait=False)
+        shows(page, "tr:has(.waiting)", "0 B of 1.0 MiB; waiting for its turn, behind 4")
+        shows(page, "tr:has(.waiting)", "its source, which has sent nothing for")
+        page.screenshot(path=tmp_path / "waiting.png", full_page=True)
+        origin.gate.set()
+
+
+def test_each_figure_is_explained(page, daemon, client, origin, sized, tmp_path):
+    wide = write({"w": torch.ones(MiB)}, tmp_path / "wide")
+    for name in ("first", "second"):
+        client.load(wide, name=name, dtype="float16")
+    client.load(sized("gone", 3)[0], name="gone")
+    write({"w": torch.ones(25_000)}, tmp_path / "slow")
+    origin.meddle = lambda answer: setattr(answer, "rate", 300e3)
+    client.load(f"{origin.url}/slow", name="slow")
+    with holder(daemon, "gone"):
+        client.unload("gone", force=True)
+        page.goto(daemon.url)
+        shows(page, "#host", "2.1 MiB in 2 models; 3.0 MiB unloaded, but still held by clients")
+        page.screenshot(path=tmp_path / "figures.png")
+    assert page.locator(".shared").all_inner_texts() == ["", "same memory as first", ""]
+    assert page.locator(".stored").all_inner_texts() == ["cast from 4.0 MiB"] * 2 + [""]
+    assert re.fullmatch(r"[1-9]\d* kB/s", page.locator(".rate").last.inner_text())

@@ -1,0 +1,100 @@
+"""What `streamer ls` prints."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from streamer.protocol.status import ModelStatus, arrived_bytes
+from streamer.units import format_size
+
+from ..logs import as_text
+from .output import format_rate, table_lines
+
+_HEAD = ("NAME", "ID", "STATE", "DEVICE", "TIER", "SIZE", "CLIENTS", "SOURCE")
+_FAILURES_SHOWN = 5
+
+
+def print_models(models: Sequence[ModelStatus]) -> None:
+    """One line for each model if that fits the terminal, or if the output goes to a program."""
+    rows = [_HEAD, *map(_row, models)]
+    lines = table_lines(rows)
+    if max(map(len, lines)) <= _width():
+        print("\n".join(lines))
+    else:
+        _print_narrow(rows)
+    for model in models:
+        if note := _note(model):
+            _print_wrapped(f"{model.name}: {note}")
+
+
+def print_activity(activity: dict[str, Any]) -> None:
+    """Takes the reply to `GET /activity`."""
+    for it in activity["pending"]:
+        _print_wrapped(f"{_subject(it)}: waiting for {it['waiting_for']}, {it['seconds']:.0f} s")
+    for tier, nbytes in activity["unloaded_bytes"].items():
+        if nbytes:
+            _print_wrapped(f"Clients still hold {format_size(nbytes)} of unloaded models ({tier}).")
+    if activity["failures"]:
+        print("\nRecent failures:")
+    for it in activity["failures"][:_FAILURES_SHOWN]:
+        when = f"{it['seconds_ago']:.0f} s ago{_reached(it['bytes'], it['total_bytes'])}"
+        _print_wrapped(f"{_subject(it)}, {when}: {it['error']['message']}", "  ")
+    if activity["not_ready"]:
+        print("\nNot ready, since these preloads are not:")
+    for it in activity["not_ready"]:
+        _print_wrapped(f"{_subject(it)}: {it['reason']}", "  ")
+
+
+def _row(model: ModelStatus) -> tuple[str, ...]:
+    state, stats = str(model.state), model.stats
+    if state == "loading" and stats and stats.total_bytes:
+        state += f" {100 * arrived_bytes(stats) // stats.total_bytes}%"
+    state += ", pinned" * model.pinned
+    size = format_size(model.bytes)
+    cells = model.name, model.id, state, model.device, model.tier, size, model.clients, model.source
+    return tuple(map(as_text, cells))
+
+
+def _print_narrow(rows: Sequence[tuple[str, ...]]) -> None:
+    """Put each model's id and source below its row, and a name that is too long above it."""
+    room = _width() - 2 - max(map(len, table_lines([row[2:-1] for row in rows])))
+    lines = table_lines([(row[0] if len(row[0]) <= room else "", *row[2:-1]) for row in rows])
+    print(lines[0])
+    for (name, model_id, *_, source), line in zip(rows[1:], lines[1:], strict=True):
+        if len(name) > room:
+            _print_wrapped(name)
+        print(line)
+        _print_wrapped(source if name == model_id else f"{model_id}  {source}", "  ")
+
+
+def _note(model: ModelStatus) -> str | None:
+    stats = model.stats
+    if model.error:
+        reached = _reached(arrived_bytes(stats), stats.total_bytes) if stats else ""
+        return f"{model.error.message}{reached and f' (failed{reached})'}"
+    if model.waiting_for:
+        return f"waiting for {model.waiting_for}"
+    if model.state != "loading" or not stats or not stats.seconds:
+        return None
+    arrived = arrived_bytes(stats)
+    rate = format_rate(arrived / stats.seconds / 1e9)
+    return f"{format_size(arrived)} of {format_size(stats.total_bytes)} so far, at {rate}"
+
+
+def _subject(load: dict[str, Any]) -> str:
+    return f"{load['name']} ({load['source']})" if load["name"] else str(load["source"])
+
+
+def _reached(nbytes: int, total: int) -> str:
+    return f" at {format_size(nbytes)} of {format_size(total)}" if total else ""
+
+
+def _print_wrapped(text: str, indent: str = "") -> None:
+    wrapper = textwrap.TextWrapper(_width(), indent, f"{indent}  ", break_on_hyphens=False)
+    print(wrapper.fill(as_text(text)))
+
+
+def _width() -> int:
+    return max(20, shutil.get_terminal_size((sys.maxsize, 0)).columns)
