@@ -20,6 +20,7 @@ from ..schema import LoadRequest
 _DEFAULT_PORT = 8470
 # A name ends at the first `=`, unless what comes before is plainly a path or a URL.
 _NAMED = re.compile(r"(?![./~]|[^=]*://)([^=]+)=(.+)", re.DOTALL)
+_JSON_LIST = re.compile(r'^\[|\[\s*"')
 
 
 def _size(value: object) -> object:
@@ -36,7 +37,12 @@ def _items(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     value = value.removeprefix("\ufeff").strip()  # `$(cat file)` keeps a byte-order mark.
-    return json.loads(value) if value.startswith("[") else re.findall(r"[^,\s]+", value)
+    if not _JSON_LIST.search(value):
+        return re.findall(r"[^,\s]+", value)
+    try:
+        return json.loads(value)
+    except ValueError as error:
+        raise ValueError(f"looks like a JSON list, but is not valid JSON: {error}") from None
 
 
 def _preload(text: object) -> dict[str, object]:

@@ -45,7 +45,7 @@ class Adopted(NamedTuple):
     """The names that a `--preload` flag stood for."""
 
 
-_Name = tuple[Model, Allocation | None, str, bool]
+_Name = tuple[Model, Allocation, str, bool]
 """An alias at one moment: its model, that model's memory, its name and its pin."""
 _Entry = tuple[_Name, ...]
 
@@ -101,7 +101,8 @@ class StateDir:
 
     async def write(self, preloads: Sequence[LoadRequest], aliases: Iterable[Alias]) -> None:
         """Replace the manifest, if it has changed. Calls must not overlap."""
-        by_use = sorted(aliases, key=attrgetter("model.last_used"))
+        ready = filter(attrgetter("model.allocation"), aliases)
+        by_use = sorted(ready, key=attrgetter("model.last_used"))
         names = list(map(attrgetter("model", "model.allocation", "name", "pinned"), by_use))
         if (state := (names, self.refreshes.stamps)) == self._written:
             return
@@ -148,9 +149,9 @@ def discarded(reason: object) -> None:
 
 
 def _record(preloads: Sequence[LoadRequest], entry: _Entry) -> str:
-    """One model as JSON, or nothing if it is not a whole file."""
+    """One model as JSON, or nothing if it is not in a file."""
     model, allocation, _, _ = entry[0]
-    if not allocation or not isinstance(file := allocation.segment, FileSegment):
+    if not isinstance(file := allocation.segment, FileSegment):
         return ""
     names = {name: pinned for _, _, name, pinned in entry}
     aliases = (Alias(name=name, model=model, order=0) for name in names)

@@ -53,12 +53,12 @@ class LoadFields(TypedDict, total=False):
 class _WaitPrinter:
     """Says above a progress bar why it stands still, once for each wait."""
 
-    def __init__(self) -> None:
-        self._said = ""
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled, self._said = enabled, ""
 
     def __call__(self, waiting_for: str | None) -> None:
         cause = re.sub(r"\d+", "", waiting_for or "")  # Without the count of seconds.
-        if cause and cause != self._said:
+        if self._enabled and cause and cause != self._said:
             print(f"the daemon's load is waiting for {waiting_for}", file=sys.stderr)
         self._said = cause
 
@@ -113,7 +113,7 @@ class DaemonClient:
         elif not body.get("wait", True):
             raise OptionError("progress follows a load to its end, so it cannot go with wait=False")
         else:
-            explain = _WaitPrinter() if bar or progress is True else lambda _: None
+            explain = _WaitPrinter(enabled=bar or progress is True)
             slow = asyncio.get_running_loop().call_later(_NOTICE_SECONDS, explain, "its headers")
             try:
                 begun = self._status(await self._call("POST", path, body | {"wait": False}))

@@ -116,6 +116,7 @@ def test_binding_beyond_loopback_needs_a_token(folder):
         ({"port": 70000}, "--port"),
         ({"token_file": "/dev/null"}, "one word"),
         ({"token_file": "/absent"}, "cannot be read"),
+        ({"preload": '// Ours.\n["/a b"]'}, "--preload .* not valid JSON"),
         ({"cache_size": "1G"}, "--cache-dir"),
         ({"preload": ["a//b=http://127.0.0.1/m?SECRET"]}, "--preload .* between slashes$"),
     ],
