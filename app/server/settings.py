@@ -20,6 +20,7 @@ from ..schema import LoadRequest
 _DEFAULT_PORT = 8470
 # A name ends at the first `=`, unless what comes before is plainly a path or a URL.
 _NAMED = re.compile(r"(?![./~]|[^=]*://)([^=]+)=(.+)", re.DOTALL)
+_JSON_LIST = re.compile(r'^\[|\[\s*"')
 
 
 def _size(value: object) -> object:
@@ -35,7 +36,13 @@ def _items(value: Any) -> Any:
     """A variable holds a JSON list, or items between commas or spaces."""
     if not isinstance(value, str):
         return value
-    return json.loads(value) if value.startswith("[") else re.findall(r"[^,\s]+", value)
+    value = value.removeprefix("\ufeff").strip()  # `$(cat file)` keeps a byte-order mark.
+    if not _JSON_LIST.search(value):
+        return re.findall(r"[^,\s]+", value)
+    try:
+        return json.loads(value)
+    except ValueError as error:
+        raise ValueError(f"looks like a JSON list, but is not valid JSON: {error}") from None
 
 
 def _preload(text: object) -> dict[str, object]:
