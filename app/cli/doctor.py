@@ -22,6 +22,7 @@ from streamer.protocol.attach import PROTOCOL
 from streamer.protocol.daemon_api import DEFAULT_URL
 from streamer.protocol.http_client import DirectConnection
 from streamer.runtime.capacity import available_memory, cgroups
+from streamer.runtime.linux import create_memfd
 from streamer.units import GiB, format_size
 from streamer.urls import redact
 
@@ -130,7 +131,7 @@ def huge_pages(root: Path = Path("/")) -> Finding:
 def shared_huge_pages() -> Finding:
     check = "shared pages"
     try:
-        with open(os.memfd_create("streamer-doctor"), "wb") as file:
+        with open(create_memfd("streamer-doctor"), "wb") as file:
             file.truncate(memory.HUGE_PAGE)
             mapping = memory.map_shared(file.fileno(), memory.HUGE_PAGE)
             huge = memory.make_huge(memory.address_of(mapping))

@@ -6,7 +6,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from streamer.protocol.status import ModelStatus, arrived_bytes
+from streamer.protocol.status import ModelStatus
+from streamer.stats import progress_bytes
 from streamer.units import format_size
 
 from ..logs import as_text
@@ -50,7 +51,7 @@ def print_activity(activity: dict[str, Any]) -> None:
 def _row(model: ModelStatus) -> tuple[str, ...]:
     state, stats = str(model.state), model.stats
     if state == "loading" and stats and stats.total_bytes:
-        state += f" {100 * arrived_bytes(stats) // stats.total_bytes}%"
+        state += f" {100 * progress_bytes(stats) // stats.total_bytes}%"
     state += ", pinned" * model.pinned
     size = format_size(model.bytes)
     cells = model.name, model.id, state, model.device, model.tier, size, model.clients, model.source
@@ -72,13 +73,13 @@ def _print_narrow(rows: Sequence[tuple[str, ...]]) -> None:
 def _note(model: ModelStatus) -> str | None:
     stats = model.stats
     if model.error:
-        reached = _reached(arrived_bytes(stats), stats.total_bytes) if stats else ""
+        reached = _reached(progress_bytes(stats), stats.total_bytes) if stats else ""
         return f"{model.error.message}{reached and f' (failed{reached})'}"
     if model.waiting_for:
         return f"waiting for {model.waiting_for}"
     if model.state != "loading" or not stats or not stats.seconds:
         return None
-    arrived = arrived_bytes(stats)
+    arrived = progress_bytes(stats)
     rate = format_rate(arrived / stats.seconds / 1e9)
     return f"{format_size(arrived)} of {format_size(stats.total_bytes)} so far, at {rate}"
 

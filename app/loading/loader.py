@@ -17,9 +17,10 @@ from streamer import errors
 from streamer.config import Config
 from streamer.devices import HOST
 from streamer.errors import SourceError, StreamerError, quote, quote_all
-from streamer.protocol.status import Failure, arrived_bytes
+from streamer.protocol.status import Failure
 from streamer.resident.filling import fill_resident, model_id
 from streamer.runtime.job import Job, open_job
+from streamer.stats import progress_bytes
 from streamer.units import GiB, KiB
 
 from ..logs import METRICS, event
@@ -303,7 +304,7 @@ class Loader:
         self.failures.pop(key := (request.name, request.summary), None)
         if not (model and self.registry.aliases.count(model)):
             stats = model.stats if model and load.admitted.done() else None
-            reached = (arrived_bytes(stats), stats.total_bytes) if stats else (0, 0)
+            reached = (progress_bytes(stats), stats.total_bytes) if stats else (0, 0)
             failure = Failure(code=error.code, message=str(error))
             self.failures[key] = RecentFailure(failure, *reached, time.monotonic())
             if len(self.failures) > _FAILURES_KEPT:

@@ -163,6 +163,7 @@ class PeerSource(Source):
                     if time.monotonic() > deadline:
                         raise OSError(f"it took over {timeout:g} s for one range")
                     rest, due = rest[count:], due - count
+                    self._job.meter.received(count)
                 if self._verify:
                     hasher.update(buffer)
         if self._verify and hasher.digest().hex() != reply.headers[CHECKSUM]:

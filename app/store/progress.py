@@ -24,7 +24,7 @@ class Progress:
 
     @property
     def waiting_for(self) -> str | None:
-        cause: str | None = self._queue or getattr(self._job.meter, "waiting_for", None)
+        cause = self._queue or self._job.meter.waiting_for
         if cause:
             return cause
         if self.totals is None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from streamer.config import Config
+from streamer.config import Config, given_retries
 from streamer.devices import cuda
 from streamer.errors import (
     BudgetError,
@@ -67,7 +67,7 @@ def _fields(options: Options) -> LoadFields:
         "key": spec.key,
         "read_timeout": None if config.timeout == default.timeout else config.timeout,
         "refresh": config.refresh,
-        "retries": None if config.retries == default.retries else config.retries,
+        "retries": given_retries(config),
     }
 
 

@@ -40,11 +40,6 @@ class ModelStatus:
     """What holds up its load, such as its turn or a silent source. `None` while bytes arrive."""
 
 
-def arrived_bytes(stats: Stats) -> int:
-    """How far a load has got. `bytes` counts a staged range only once all of it has landed."""
-    return max(stats.bytes, min(stats.read_bytes, stats.total_bytes))
-
-
 def status_to_json(status: ModelStatus) -> dict[str, Any]:
     # Not `asdict(status)`, whose deep copies take long for hundreds of models.
     stats, error = status.stats, status.error

@@ -10,9 +10,8 @@ from typing import Self
 from streamer.devices import memory
 from streamer.devices.memory import HUGE_PAGE, Bytes, Memory
 from streamer.errors import BudgetError
+from streamer.runtime.linux import create_memfd, seal_memfd
 from streamer.units import align, format_size
-
-_SEALS = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
 
 
 class Segment(ABC):
@@ -85,11 +84,10 @@ class HostSegment(Segment):
 
 class MemfdSegment(HostSegment):
     def __init__(self, nbytes: int) -> None:
-        flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
-        super().__init__(os.memfd_create("streamer-model", flags), nbytes)
+        super().__init__(create_memfd("streamer-model"), nbytes)
 
     def seal(self, table: bytes) -> None:
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _SEALS)
+        seal_memfd(self.fd)
 
 
 class FileSegment(HostSegment):

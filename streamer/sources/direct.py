@@ -12,6 +12,7 @@ import numpy as np
 
 from streamer.devices.memory import Bytes, address_of
 from streamer.runtime.job import Job
+from streamer.runtime.linux import read_byte_if_cached
 from streamer.units import PAGE, MiB, align
 
 from .base import copy_across, split
@@ -39,7 +40,7 @@ def is_cached(fd: int, size: int) -> bool | None:
         # At random, since a miss brings its page in and would mislead the next load.
         offset = (size * sample + secrets.randbelow(size)) // _SAMPLES
         try:
-            os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+            read_byte_if_cached(fd, offset)
         except BlockingIOError:
             misses += 1
         except OSError:  # The file system cannot say, as with tmpfs and most FUSE.

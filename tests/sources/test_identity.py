@@ -98,7 +98,7 @@ def test_only_a_version_counted_in_seconds_is_waited_for(etag, modified, date, f
 
 
 def test_a_load_stays_with_the_first_target(redirect):
-    url = redirect(after(3, "/A", "/B"))
+    url = redirect(after(1, "/A", "/B"))
     assert_identical(streamer.load(url, config=RANGES), TWINS["A"])
     assert_identical(streamer.load(url, config=RANGES), TWINS["B"])
 

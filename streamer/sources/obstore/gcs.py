@@ -84,7 +84,8 @@ def _default_token() -> Token:
     @cache
     def find() -> Any:
         # Add the scope afterwards. With one, google-auth also asks a server for the project's id.
-        found = with_scopes_if_required(google.auth.default(request=request)[0], [_SCOPE])
+        scoped: Any = with_scopes_if_required
+        found = scoped(google.auth.default(request=request)[0], [_SCOPE])
         # A service account's key then signs its own tokens, with no request.
         signs = hasattr(found, "with_always_use_jwt_access")
         return found.with_always_use_jwt_access(True) if signs else found
