@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from streamer.runtime.job import Job
+from streamer.runtime.linux import create_memfd
 from streamer.sources.variables import first_set, is_on
 from streamer.units import KiB
 
@@ -55,7 +56,7 @@ def _holds_key(path: str) -> bool:
 
 def _empty_key_file(job: Job) -> str:
     """obstore fails on any key file of the environment that it cannot read, unless given one."""
-    fd = os.memfd_create("streamer-gcs")
+    fd = create_memfd("streamer-gcs")
     job.add_cleanup(partial(os.close, fd))
     os.write(fd, json.dumps(_NO_KEY).encode())
     return f"/proc/self/fd/{fd}"
