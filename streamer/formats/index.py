@@ -72,6 +72,8 @@ class Index:
     encrypted: bool = False
     unreadable: Mapping[str, str] = field(default_factory=dict)
     """Tensors that have no entry, each with the message for a load that asks for it."""
+    plain_values: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """What a module may want besides tensors, by name. See `pytorch.values.plain_value`."""
 
     @property
     def verified(self) -> bool:

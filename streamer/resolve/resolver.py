@@ -181,4 +181,5 @@ def _merge(parts: Sequence[Index]) -> Index:
         unchecked=[entry for part in parts for entry in part.unchecked],
         encrypted=all(part.encrypted for part in parts),
         unreadable={name: why for part in parts for name, why in part.unreadable.items()},
+        plain_values={name: it for part in parts for name, it in part.plain_values.items()},
     )
