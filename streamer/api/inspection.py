@@ -11,12 +11,15 @@ from streamer.formats.index import Index, TensorEntry
 from streamer.planning.selection import select
 from streamer.resolve.resolver import resolve
 from streamer.runtime.bridge import run_blocking
+from streamer.runtime.claims import Claim
 from streamer.runtime.job import open_job
 from streamer.spec import LoadSpec, parse_spec
 from streamer.urls import SourceArgument, parse_source
 
 if TYPE_CHECKING:
     import torch
+
+_INFO_BYTES = 600  # A `TensorInfo`, and its places in dicts.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +83,9 @@ def describe(
     index: Index, entries: Sequence[TensorEntry], as_dtype: Callable[[DType], Any]
 ) -> Inspection:
     """`as_dtype` converts each dtype: to torch's, or to a name where torch is absent."""
+    claim = Claim()
+    claim.add(index.files[0].name, len(entries) * _INFO_BYTES)
+    claim.release()  # It is taken at once, and then shows as memory in use.
     tensors, firsts = {}, dict[object, str]()
     for entry in entries:
         first = firsts.setdefault(entry[1:], entry.name) if entry.nbytes else entry.name

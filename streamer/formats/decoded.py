@@ -18,6 +18,7 @@ from .index import Index
 from .parsing import skip, take
 
 _FIXUP_BYTES = 256 * KiB
+_FIXED_ENTRY_BYTES = 300
 
 
 class Frame(NamedTuple):
@@ -94,6 +95,7 @@ def with_fixups(job: Job, index: Index, fixups: Mapping[str, Fixup]) -> Index:
     """Fix the named tensors as they are read. Their storages must be the same, or not overlap."""
     if not fixups:
         return index
+    job.claim_memory(index.files[0].name, len(fixups) * _FIXED_ENTRY_BYTES)
     entries = list(index.entries)
     groups: defaultdict[tuple[Source, DType, Fixup], list[int]] = defaultdict(list)
     for number, entry in enumerate(entries):

@@ -19,7 +19,7 @@ Span = tuple[int, int]  # An offset and a length.
 
 # What a file may ask of its reader. Each limit is far above what real models need.
 MAX_TENSORS = 2_000_000
-PARSED_TENSOR_BYTES = 3000  # An upper estimate for a pickle or a tensorizer index.
+PARSED_TENSOR_BYTES = 3000  # An upper estimate for a tensorizer index.
 MAX_RANK = 64
 MAX_TABLE_BYTES = 256 * MiB  # For a pickle, a zip directory, or tensorizer's index.
 MAX_NESTING = 100

@@ -74,8 +74,8 @@ def with_pickle(data, path, method=zipfile.ZIP_STORED):
 class Call:
     """Pickles as a call to a function."""
 
-    def __init__(self, function, *arguments):
-        self.reduced = function, arguments
+    def __init__(self, function, *arguments, state=None):
+        self.reduced = function, arguments, state
 
     def __reduce__(self):
         return self.reduced

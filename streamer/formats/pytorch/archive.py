@@ -18,6 +18,7 @@ from streamer.runtime.job import Job
 from streamer.sources.base import Reader, Source
 from streamer.units import PAGE, KiB, MiB, align
 
+from .other_zips import checkpoint_folder
 from .tree import invalid
 
 MAGIC = b"PK\3\4"
@@ -31,6 +32,7 @@ _LOCAL = struct.Struct("<4s22xHH")
 _ENCRYPTED, _DESCRIPTOR = 1, 8
 _STORED, _DEFLATED = 0, 8
 _TORCH_ALIGNMENT = 64
+_MEMBER_BYTES = 1000  # Its record, its name and its checksum.
 _MAX_INFLATION = 1032  # The most that deflate can do.
 
 
@@ -48,20 +50,23 @@ class ZipMember:
     """Where its plain bytes start in `source`, which inflates them if they are deflated."""
 
 
-def read_members(job: Job, source: Source) -> dict[bytes, ZipMember]:
+def read_members(job: Job, source: Source) -> tuple[bytes, dict[bytes, ZipMember]]:
+    """The top folder of a checkpoint, and its members by their names."""
     # Reaching the end of a sequential source is costly, so take enough for any likely directory.
     start = max(0, source.size - (16 * MiB if source.sequential else 128 * KiB))
     tail = source.read(start, source.size - start)
     try:
         count, length, offset = _parse_end(source, tail, start)
-        job.claim_memory(source.name, length + count * parsing.PARSED_TENSOR_BYTES)
+        job.claim_memory(source.name, length + count * _MEMBER_BYTES)
         table = source.read(offset, min(length, start - offset)) if offset < start else b""
         table += tail[max(0, offset - start) : max(0, offset + length - start)]
         members = sorted(_parse_members(job, source, table, count), key=attrgetter("header"))
     except struct.error:
         raise invalid(source, "its zip directory is damaged") from None
+    folder = checkpoint_folder(source, [member.name for member in members])
     ends = [*(member.header for member in members[1:]), offset][: len(members)]
     for member, end in zip(members, ends, strict=True):
+        _require_readable(member)
         if _after_name(member) + member.stored > end:
             raise _invalid(member, "overlaps the next")
     if not _infer_starts(source, members, ends):
@@ -69,7 +74,7 @@ def read_members(job: Job, source: Source) -> dict[bytes, ZipMember]:
     _inflate_on_reading(job, source, [it for it in members if it.method == _DEFLATED and it.size])
     if len(by_name := {member.name: member for member in members}) < len(members):
         raise invalid(source, "two of its records have one name")
-    return by_name
+    return folder, by_name
 
 
 def _parse_end(source: Source, tail: bytes, start: int) -> tuple[int, int, int]:
@@ -111,16 +116,23 @@ def _parse_members(job: Job, source: Source, table: bytes, count: int) -> list[Z
             wide, narrow = Cursor(fields.sized(2)), (size, stored, header)
             size, stored, header = (wide.number(8) if n == IN_ZIP64 else n for n in narrow)
         position += extra + comment
-        if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
-            raise invalid(source, f"its record {quote(name)} is neither stored nor deflated")
-        if method == _STORED and size != stored:
-            raise invalid(source, f"its record {quote(name)} has two sizes, {size} and {stored}")
-        if size > (most := stored * _MAX_INFLATION):
-            require_limit(source, f"the inflated size of {quote(name)}", size, most)
         members.append(ZipMember(name, flags, method, crc, stored, size, header, source))
     if position != len(table):
         raise struct.error
     return members
+
+
+def _require_readable(member: ZipMember) -> None:
+    source, size, stored = member.source, member.size, member.stored
+    if member.flags & _ENCRYPTED or member.method not in (_STORED, _DEFLATED):
+        raise FormatError(
+            f"{source.name} was zipped again with a password or an unusual compression, so "
+            f"{quote(member.name)} is neither stored nor deflated; unpack it, and use `zip -0r`"
+        )
+    if member.method == _STORED and size != stored:
+        raise _invalid(member, f"has two sizes, {size} and {stored}")
+    if size > (most := stored * _MAX_INFLATION):
+        require_limit(source, f"the inflated size of {quote(member.name)}", size, most)
 
 
 def _infer_starts(source: Source, members: Sequence[ZipMember], ends: Sequence[int]) -> bool:

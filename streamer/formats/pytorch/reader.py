@@ -3,6 +3,8 @@
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from streamer.errors import FormatError, IntegrityError, quote
@@ -21,15 +23,18 @@ from streamer.sources.base import Source
 from streamer.units import MiB
 
 from .archive import MAGIC, ZipMember, read_members
-from .tree import flatten, invalid
+from .objects import NO_STORAGE, PickleError, Storage, Tensor
+from .tree import flatten, invalid, why_unreadable
 from .unpickler import UnfinishedError, unpickle
-from .vocabulary import PickleError, Storage, Tensor, Vocabulary
+from .vocabulary import Vocabulary
 
 SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_VERSION = 1001
 _MAX_PICKLE_INFLATION = 64
+_PICKLE_COPIES = 6  # Reading copies it, and decoded text takes up to 4 bytes for each of its own.
+_MESSAGE_BYTES = 600
 _Places = Mapping[str, tuple[Source, int]]  # Where each storage starts.
 
 
@@ -48,14 +53,14 @@ def read_index(source: Source, context: Context) -> Index:
 
 
 def _read_zip(job: Job, source: Source, verify: bool) -> Index:
-    members = read_members(job, source)
-    folder = _checkpoint_folder(source, members)
+    folder, members = read_members(job, source)
     pickle = members[folder + b"data.pkl"]
     has_crcs = pickle.crc != 0  # torch can be told to skip checksums, and then writes zeros.
 
     def read(member: ZipMember, limit: int) -> bytes:
         """A member that says what the tensors mean. Its checksum is cheap, and always runs."""
         require_limit(source, f"the size of {quote(member.name)}", member.size, limit)
+        job.claim_memory(source.name, _PICKLE_COPIES * member.size)
         data = member.source.read(member.start, member.size)
         if (member.crc or has_crcs) and (crc := zlib.crc32(data)) != member.crc:
             raise (IntegrityError if verify else FormatError)(
@@ -79,13 +84,14 @@ def _read_zip(job: Job, source: Source, verify: bool) -> Index:
     vocabulary = Vocabulary(job, source)
     tensors = flatten(unpickle(pickled, 0, vocabulary)[0], vocabulary, len(pickled))
     stored = {key: member_of(storage) for key, storage in vocabulary.storages.items()}
-    entries = _entries(tensors, {key: (it.source, it.start) for key, it in stored.items()})
+    places = {key: (it.source, it.start) for key, it in stored.items()}
+    index = _index_of(vocabulary, tensors, places, "torch")
     # torch may only have left room for the storages, as for a GPU to fill: none has a CRC.
     skipped = has_crcs and {member.crc for member in stored.values() if member.size} == {0}
     checks: dict[str, Checksum] = {}
     for name, tensor in tensors.items() if verify and not skipped else ():
-        member = stored[key := tensor.storage.key]
-        if key not in checks and (member.crc or has_crcs):
+        member = stored.get(key := tensor.storage.key)
+        if member and key not in checks and (member.crc or has_crcs):
             span = (member.source, member.start, member.start + member.size)
             crc = member.crc.to_bytes(4, "big")
             checks[key] = Checksum(*span, "CRC-32", Crc32, crc, f"tensor {quote(name)}")
@@ -94,22 +100,10 @@ def _read_zip(job: Job, source: Source, verify: bool) -> Index:
             f"{source.name} was saved without its data (torch's skip_data), so its tensors are "
             "zeros unless it was filled in later; check that it was"
         )
-    unchecked = [e for e in entries if verify and tensors[e.name].storage.key not in checks]
-    index = Index(entries, [source], "torch", {}, list(checks.values()), unchecked)
+    covered = {*checks, NO_STORAGE.key}
+    unchecked = [e for e in index.entries if verify and tensors[e.name].storage.key not in covered]
+    index = replace(index, checks=list(checks.values()), unchecked=unchecked)
     return _with_fixups(job, index, tensors, swap=order == b"big")
-
-
-def _checkpoint_folder(source: Source, members: Mapping[bytes, ZipMember]) -> bytes:
-    pickles = [name for name in members if name.endswith(b"/data.pkl") and name.count(b"/") == 1]
-    if len(pickles) != 1:
-        raise FormatError(
-            f"{source.name} is a zip archive with {len(pickles)} data.pkl records in its top "
-            "folders, and a torch checkpoint has one; unpack it, or check the path"
-        )
-    folder = pickles[0].removesuffix(b"data.pkl")
-    if folder + b"constants.pkl" in members:
-        raise FormatError(f"{source.name} is a TorchScript program; save its state_dict() instead")
-    return folder
 
 
 def _read_legacy(job: Job, source: Source) -> Index:
@@ -129,7 +123,7 @@ def _read_legacy(job: Job, source: Source) -> Index:
     if position < source.size:
         raise invalid(source, f"{source.size - position} extra bytes follow its last storage")
     tensors = flatten(root, vocabulary, end)
-    index = Index(_entries(tensors, places), [source], "torch-legacy")
+    index = _index_of(vocabulary, tensors, places, "torch-legacy")
     return _with_fixups(job, index, tensors, swap=False)
 
 
@@ -148,16 +142,30 @@ def _read_pickles(job: Job, source: Source) -> tuple[list[Any], int, Vocabulary]
             raise invalid(source, cause)
         if len(data) == MAX_TABLE_BYTES:
             raise past_limit(source, "its pickle's size", MAX_TABLE_BYTES)
-        data += source.read(len(data), min(8 * len(data), source.size, MAX_TABLE_BYTES) - len(data))
+        length = min(8 * len(data), source.size, MAX_TABLE_BYTES)
+        job.claim_memory(source.name, _PICKLE_COPIES * length)
+        data += source.read(len(data), length - len(data))
 
 
-def _entries(tensors: Mapping[str, Tensor], places: _Places) -> list[TensorEntry]:
-    return [
+def _index_of(
+    vocabulary: Vocabulary, tensors: Mapping[str, Tensor], places: _Places, format: str
+) -> Index:
+    source = vocabulary.source
+    places = {NO_STORAGE.key: (source, 0), **places}
+    entries = [
         TensorEntry(name, t.dtype, t.shape, *places[t.storage.key], t.nbytes, t.view)
         for name, t in tensors.items()
+        if not t.problem
     ]
+    unreadable = {}
+    if count := len(tensors) - len(entries):
+        vocabulary.job.claim_memory(source.name, count * (_MESSAGE_BYTES + len(source.name)))
+        unreadable = {n: why_unreadable(source, n, t) for n, t in tensors.items() if t.problem}
+    values = vocabulary.plain_values
+    return Index(entries, [source], format, unreadable=unreadable, plain_values=values)
 
 
 def _with_fixups(job: Job, index: Index, tensors: Mapping[str, Tensor], *, swap: bool) -> Index:
-    fixups = {n: t.fixup._replace(swap=swap) for n, t in tensors.items() if swap or any(t.fixup)}
+    with_swap = cache(lambda fixup: fixup._replace(swap=swap))  # One object for each kind.
+    fixups = {n: with_swap(t.fixup) for n, t in tensors.items() if swap or any(t.fixup)}
     return with_fixups(job, index, fixups)

@@ -9,7 +9,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from .vocabulary import Node, PickleError, Vocabulary
+from .objects import SET, Node, PickleError
+from .vocabulary import Vocabulary
 
 _PAUSE_EVERY = 1 << 14
 _U32 = struct.Struct("<I").unpack_from
@@ -90,7 +91,7 @@ def unpickle(data: bytes, position: int, vocabulary: Vocabulary) -> tuple[object
                     position += 4
                 elif code == 0x94:  # MEMOIZE
                     memo[len(memo)] = stack[-1]
-                elif code in b"eu1\x90\x91":  # POP_MARK and ADDITEMS drop their nameless items.
+                elif code in b"eu1\x90\x91":  # POP_MARK only drops its items.
                     items, stack = stack, outer.pop()
                     if code == 0x65:  # APPENDS
                         _append(stack[-1], items)
@@ -98,8 +99,10 @@ def unpickle(data: bytes, position: int, vocabulary: Vocabulary) -> tuple[object
                         if len(items) % 2:
                             raise PickleError("a key has no value")
                         _typed(stack[-1], Node).pairs += items
+                    elif code == 0x90:  # ADDITEMS
+                        _append(_typed(stack[-1], Node).arguments[0], items)
                     elif code == 0x91:  # FROZENSET
-                        stack.append(Node())
+                        stack.append(Node("builtins.frozenset", (items,)))
                 elif code == 0x2E:  # STOP
                     if outer or len(stack) != 1:
                         raise PickleError(f"it stops early, at byte {position}")
@@ -143,8 +146,10 @@ def _step(code: int, data: bytes, position: int, stack: list[Any], vocabulary: V
             if not text.isascii() or not text.removeprefix("-").removesuffix("L").isdigit():
                 raise PickleError(f"an integer ends badly at byte {position}")
             stack.append(int(text.removesuffix("L")))
-        case b"}" | b"\x8f":  # EMPTY_DICT, EMPTY_SET
+        case b"}":
             stack.append(Node())
+        case b"\x8f":  # EMPTY_SET
+            stack.append(Node(SET, ([],)))
         case b"]":
             stack.append([])
         case b"\x87":  # TUPLE3
@@ -153,7 +158,9 @@ def _step(code: int, data: bytes, position: int, stack: list[Any], vocabulary: V
             _append(stack[-2], [stack.pop()])
         case b"s":
             _typed(stack[-3], Node).pairs += (stack.pop(-2), stack.pop())
-        case b"b" | b"0":  # BUILD gives an object its attributes, which are no weights. POP.
+        case b"b":  # BUILD
+            vocabulary.build(stack[-2], stack.pop())
+        case b"0":  # POP
             stack.pop()
         case b"2":
             stack.append(stack[-1])

@@ -1,14 +1,33 @@
-"""What the globals in torch's pickles stand for: an allow-list of plain data, and never code."""
+"""What the globals in torch's pickles stand for: an allow-list of plain data, and never code.
 
-from dataclasses import dataclass, field
+It covers the list in torch's `_weights_only_unpickler`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from streamer.dtypes import CASTABLE, DTYPES, UINT8, DType, dtype_named
-from streamer.formats.decoded import Fixup
-from streamer.formats.parsing import MAX_RANK, MAX_TENSORS, is_shape, past_limit
-from streamer.regions import View
+from streamer.dtypes import DTYPES, UINT8, DType, dtype_named
+from streamer.errors import FormatError, quote
+from streamer.formats.parsing import MAX_TENSORS, is_shape, past_limit
+from streamer.regions import row_major
 from streamer.runtime.job import Job
 from streamer.sources.base import Source
+
+from .objects import (
+    NO_STORAGE,
+    ORDERED_DICT,
+    Global,
+    Node,
+    Storage,
+    Tensor,
+    sizes,
+    strided,
+    unreadable,
+    whole_storage,
+    with_bits,
+)
+from .objects import PickleError as PickleError
 
 STORAGE_CLASSES = {
     "float32": "FloatStorage",
@@ -24,67 +43,68 @@ STORAGE_CLASSES = {
     "complex64": "ComplexFloatStorage",
     "complex128": "ComplexDoubleStorage",
 }
-# Listed only so that a quantized tensor gets as far as being refused by name.
-_QUANTIZED = [("uint8", f"Q{name}Storage") for name in ("Int8", "UInt8", "UInt4x2", "UInt2x4")]
+_QUANTIZED = {
+    "QInt8": "int8",
+    "QInt32": "int32",
+    **dict.fromkeys(("QUInt8", "QUInt4x2", "QUInt2x4"), "uint8"),
+}
 _STORAGE_DTYPES = {"torch.storage.UntypedStorage": UINT8} | {
     f"{module}.{name}": DTYPES[dtype]
     for module in ("torch", "torch.cuda")
-    for dtype, name in (*STORAGE_CLASSES.items(), *_QUANTIZED, ("int32", "QInt32Storage"))
+    for dtype, name in (
+        *STORAGE_CLASSES.items(),
+        *((dtype, f"{name}Storage") for name, dtype in _QUANTIZED.items()),
+    )
+}
+# Old releases of torch pickled a tensor as a call of its class, followed by a state.
+_TENSOR_CLASSES = dict.fromkeys(("torch.Tensor", "torch.nn.parameter.Parameter"), "float32") | {
+    f"{module}.{name.replace('Storage', 'Tensor')}": dtype
+    for module in ("torch", "torch.cuda", "torch.sparse", "torch.cuda.sparse")
+    for dtype, name in STORAGE_CLASSES.items()
 }
 _REBUILD = "torch._utils._rebuild_"
-_FROM_TYPE = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
-_TENSOR_VERSIONS = {f"{_REBUILD}tensor": 1, f"{_REBUILD}tensor_v2": 2, f"{_REBUILD}tensor_v3": 3}
+_FROM_TYPE = (
+    *("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type"),
+    "torch.tensor._rebuild_from_type",
+)
+_TENSOR_FIELDS = {f"{_REBUILD}tensor": 4, f"{_REBUILD}tensor_v2": 6, f"{_REBUILD}tensor_v3": 7}
 _PARAMETERS = (f"{_REBUILD}parameter", f"{_REBUILD}parameter_with_state")
-_ORDERED_DICT = "collections.OrderedDict"
-_BUILTINS = ("set", "frozenset", "bytearray", "bytes", "complex", "dict", "list")
-_ALLOWED = {*_STORAGE_DTYPES, *_FROM_TYPE, *_TENSOR_VERSIONS, *_PARAMETERS, _ORDERED_DICT} | {
-    *("torch.Tensor", "torch.nn.parameter.Parameter", "torch.Size", "torch.device"),
-    *("collections.Counter", "collections.defaultdict", "_codecs.encode"),
-    *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in _BUILTINS),
+_FROM_CPU = f"{_REBUILD}device_tensor_from_cpu_tensor"  # As XLA saves its tensors.
+_WRAPPER = f"{_REBUILD}wrapper_subclass"
+_DICTS = (ORDERED_DICT, "collections.Counter")
+_NEW_STORAGES = ("torch.storage.TypedStorage", "torch.storage.UntypedStorage")
+_SAVE_PLAIN = "load it with torch, and save plain tensors"
+# What a tensor is and what to do, by a part of the name of its class or its rebuild function.
+_UNREADABLE = {
+    "sparse": ("a sparse one", "save its to_dense()"),
+    "qtensor": ("a quantized one", "save its dequantize()"),
+    "nested": ("a nested one", "save the tensors that its unbind() gives"),
+    "_meta_": ("one on the meta device", "save the model once it has its weights"),
+    "torch.distributed.": (
+        "one rank's shard of a DTensor or a ShardedTensor",
+        "gather the whole tensors, as get_model_state_dict does with full_state_dict=True, and "
+        "save those",
+    ),
+    "torchao.": (
+        "one that torchao quantised",
+        "use torch.load with torchao imported, or quantise the original weights with transform=",
+    ),
 }
-_PLAIN = Fixup()
+_SCHEMES = ("tensor_affine", "tensor_symmetric", "channel_affine", "channel_symmetric")
+_ALLOWED = {
+    *(*_STORAGE_DTYPES, *_NEW_STORAGES, *_TENSOR_CLASSES, *_FROM_TYPE, *_TENSOR_FIELDS),
+    *(*_PARAMETERS, *_DICTS, _FROM_CPU, _WRAPPER, "collections.defaultdict", "_codecs.encode"),
+    *(f"{_REBUILD}{kind}" for kind in ("sparse_tensor", "qtensor", "nested_tensor")),
+    *(f"{_REBUILD}{kind}" for kind in ("meta_tensor_no_storage", "device_tensor_from_numpy")),
+    *("torch.Size", "torch.device", "torch.serialization._get_layout"),
+    *(f"torch.{name.lower()}" for name in _QUANTIZED),
+    *(f"torch.per_{scheme}" for scheme in (*_SCHEMES, "channel_affine_float_qparams")),
+    *(f"builtins.{name}" for name in ("set", "frozenset", "bytearray", "bytes", "complex")),
+    *("builtins.dict", "builtins.list"),
+}
 _MAX_STEPS = 4_000_000
 _MAX_STEPS_PER_TENSOR = 64  # torch spends about 30.
-
-
-class PickleError(ValueError):
-    """The pickle is not valid."""
-
-
-class Node:
-    """A dict, a set, or an object that is not built."""
-
-    __slots__ = ("kind", "pairs")
-
-    def __init__(self, kind: str = "") -> None:
-        self.kind = kind
-        self.pairs: list[Any] = []
-        """Keys and values in turn."""
-
-
-@dataclass(slots=True)
-class Global:
-    name: str
-
-
-@dataclass(slots=True)
-class Storage:
-    key: str
-    dtype: DType
-    nbytes: int
-    window: tuple[int, int] | None
-    """The oldest files have storages that are a part of another: an element offset and count."""
-
-
-@dataclass(slots=True)
-class Tensor:
-    storage: Storage
-    dtype: DType
-    shape: tuple[int, ...]
-    nbytes: int
-    """The bytes of its storage's whole elements, or 0 if the tensor is empty."""
-    view: View | None
-    fixup: Fixup
+_STEP_BYTES = 64  # What an opcode adds to the stack, the memo and the objects, on average.
 
 
 @dataclass
@@ -96,6 +116,8 @@ class Vocabulary:
     foreign: dict[str, None] = field(default_factory=dict)
     """The globals that are not on the list, in order."""
     storages: dict[str, Storage] = field(default_factory=dict)
+    plain_values: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """For `Index.plain_values`. `flatten` fills it."""
     tensors: int = 0
     _steps: int = 0
 
@@ -104,13 +126,22 @@ class Vocabulary:
         self._steps += steps
         if self._steps > (limit := _MAX_STEPS + _MAX_STEPS_PER_TENSOR * self.tensors):
             raise past_limit(self.source, "its pickle's opcode count", limit)
+        self.job.claim_memory(self.source.name, steps * _STEP_BYTES)
+
+    def counted(self, tensor: Tensor) -> Tensor:
+        """Every new `Tensor` passes through here, so that `flatten` can tell if one has no name."""
+        self.tensors += 1
+        if self.tensors > MAX_TENSORS:
+            raise past_limit(self.source, "its tensor count", MAX_TENSORS)
+        return tensor
 
     def find(self, name: str) -> object:
         if name.startswith("torch.") and (dtype := dtype_named(name)):
             return dtype
-        if name not in _ALLOWED:
-            self.foreign[name] = None
-            self.count_steps(len(name))
+        if (modern := name.replace("__builtin__.", "builtins.")) in _ALLOWED:
+            return Global(modern)
+        self.foreign[name] = None
+        self.count_steps(len(name))
         return Global(name)
 
     def persistent(self, identity: object) -> object:
@@ -125,34 +156,56 @@ class Vocabulary:
                 return storage
             case ("module", Global() as kind, *_):  # Legacy files attach a class's source code.
                 return kind
+            case ("TensorizerPickler", *_):
+                raise FormatError(
+                    f"{self.source.name} was saved through tensorizer's torch_compat, so it holds "
+                    "only names and shapes, and a .tensors file holds the bytes; call torch.load "
+                    "on it within tensorizer_loading(), and save the result with streamer.save"
+                )
         raise PickleError("a persistent id is not a storage")
 
     def call(self, function: object, arguments: tuple[Any, ...]) -> object:
         if type(function) is not Global:
-            return Node("an object")
+            return Node("an object", (function, arguments))
         name = function.name
-        if name == _ORDERED_DICT:
-            return self._ordered_dict(arguments)
-        if name in _FROM_TYPE:
-            match arguments:
-                case (Global(name), _, tuple(arguments), _):
-                    pass
-                case _:
-                    raise PickleError("a tensor with attributes is malformed")
-        if version := _TENSOR_VERSIONS.get(name):
-            self.tensors += 1
-            if self.tensors > MAX_TENSORS:
-                raise past_limit(self.source, "its tensor count", MAX_TENSORS)
-            return _tensor(version, arguments)
+        if name in _DICTS:
+            return self._dict(name, arguments) if arguments else Node(name)
+        if count := _TENSOR_FIELDS.get(name):
+            return self.counted(_rebuilt(count, arguments))
         if name in _PARAMETERS and arguments and type(arguments[0]) in (Tensor, Node):
             return arguments[0]
-        return Node(name)
+        if name in _FROM_TYPE:
+            match arguments:
+                case (Global(inner) as rebuild, _, tuple(given), _) if inner not in _FROM_TYPE:
+                    result = self.call(rebuild, given)
+                case _:
+                    raise PickleError("a tensor with attributes is malformed")
+            if type(result) is Tensor and result.problem:  # A wrapper's data is in its attributes.
+                result.parts = (result.parts, arguments)
+            return result
+        tensor = _other_tensor(function, arguments)
+        return Node(name, arguments) if tensor is None else self.counted(tensor)
 
-    def _ordered_dict(self, arguments: tuple[Any, ...]) -> Node:
-        node = Node()
-        if arguments and type(arguments[0]) is list:  # As Python 2 wrote it.
-            self.count_steps(len(arguments[0]))
-            for pair in arguments[0]:
+    def build(self, target: object, state: object) -> None:
+        """Give an object its state. A tensor's may replace its data, as `set_` does."""
+        if type(target) is Node:
+            target.state = state
+        elif type(target) is Tensor and target.problem:
+            target.parts = (target.parts, state)
+        elif type(target) is Tensor and (new := _from_state(state)):
+            parts = (target.parts, state)
+            for each in fields(Tensor):
+                setattr(target, each.name, getattr(new, each.name))
+            target.parts = parts
+
+    def _dict(self, kind: str, arguments: tuple[Any, ...]) -> Node:
+        node, given = Node(kind), arguments[0]
+        if type(given) is Node:
+            self.count_steps(len(given.pairs))
+            node.pairs += given.pairs
+        elif kind == ORDERED_DICT and type(given) in (list, tuple):  # As Python 2 wrote it.
+            self.count_steps(len(given))
+            for pair in given:
                 if type(pair) not in (list, tuple) or len(pair) != 2:
                     raise PickleError("an OrderedDict is malformed")
                 node.pairs += pair
@@ -168,47 +221,57 @@ def _window(rest: list[Any], count: int) -> tuple[int, int] | None:
     raise PickleError("a view of a storage lies outside it")
 
 
-def _tensor(version: int, arguments: tuple[Any, ...]) -> Tensor:
-    fixed = (4, 6, 7)[version - 1]
-    if not fixed <= len(arguments) <= fixed + 1 or type(arguments[0]) is not Storage:
+def _rebuilt(count: int, arguments: tuple[Any, ...]) -> Tensor:
+    """What `_rebuild_tensor` and its successors give. They take `count` fields, and metadata."""
+    if not count <= len(arguments) <= count + 1 or type(arguments[0]) not in (Storage, Node):
         raise PickleError("a tensor has no storage, or the wrong number of fields")
     storage, offset, shape, stride = arguments[:4]
-    dtype = arguments[6] if version == 3 else storage.dtype
+    if type(storage) is Node:
+        return unreadable("one whose storage is a pickled object", _SAVE_PLAIN, arguments)
+    dtype = arguments[6] if count == 7 else storage.dtype
+    if type(dtype) is Global:
+        return unreadable(f"one of the unknown dtype {quote(dtype.name)}", "cast it", arguments)
     if not isinstance(dtype, DType):
-        found = dtype.name if type(dtype) is Global else type(dtype).__name__
-        raise PickleError(f"a tensor has the dtype {found[:100]!r}, which this torch lacks")
-    if not (is_shape(shape) and type(stride) is tuple and len(stride) == len(shape)):
-        raise PickleError(f"a tensor's shape is invalid or has over {MAX_RANK} dimensions")
-    if type(offset) is not int or not 0 <= offset < 1 << 59:
-        raise PickleError("a tensor's offset is invalid")
-    last, dense, contiguous = offset, 1, True
-    for size, step in zip(reversed(shape), reversed(stride), strict=True):
-        if type(step) is not int or not 0 <= step < 1 << 59:
-            raise PickleError("a tensor's strides are invalid")
-        last += (size - 1) * step
-        contiguous &= step == dense or size == 1
-        dense *= size
-    if not dense:
-        return Tensor(storage, dtype, tuple(shape), 0, None, _PLAIN)
-    whole = storage.nbytes // dtype.itemsize
-    base, count = storage.window or (0, whole)
-    if last >= count or base + last >= whole:
-        raise PickleError(f"a tensor reaches element {last} of a storage that has {count}")
-    view = None if contiguous and dense == whole else View(base + offset, stride)
-    fixup = _fixup(arguments[fixed], dtype) if len(arguments) > fixed else _PLAIN
-    return Tensor(storage, dtype, tuple(shape), whole * dtype.itemsize, view, fixup)
+        raise PickleError(f"a tensor has a {type(dtype).__name__} for its dtype")
+    tensor = strided(storage, dtype, offset, shape, stride)
+    return with_bits(tensor, arguments[count]) if len(arguments) > count else tensor
 
 
-def _fixup(metadata: object, dtype: DType) -> Fixup:
-    """torch conjugates and negates lazily, by a bit that it saves beside the unchanged bytes."""
-    if metadata is None:
-        return _PLAIN
-    if type(metadata) is not Node or len(metadata.pairs) > 4:
-        raise PickleError("a tensor's metadata is malformed")
-    pairs = list(zip(metadata.pairs[::2], metadata.pairs[1::2], strict=True))
-    if any(key not in ("conj", "neg") or value not in (True, False) for key, value in pairs):
-        raise PickleError("a tensor has metadata other than the conj and neg bits")
-    bits = {key for key, value in pairs if value}
-    if bits and not dtype.is_complex and ("conj" in bits or dtype not in CASTABLE):
-        raise PickleError(f"a tensor of {dtype} has a conj or neg bit")
-    return Fixup(conjugate="conj" in bits, negate="neg" in bits)
+def _other_tensor(function: Global, arguments: tuple[Any, ...]) -> Tensor | None:
+    """The rarer ways to make a tensor. `None` if the call makes something else."""
+    name = function.name
+    is_class = name in _TENSOR_CLASSES and "sparse" not in name
+    match arguments:
+        case () | (None, *_) if is_class:
+            return Tensor(NO_STORAGE, DTYPES[_TENSOR_CLASSES[name]], (0,))
+        case (Storage() as storage,) if is_class:
+            return whole_storage(storage)
+        case (Tensor() as data, *_) if is_class:
+            return replace(data, parts=(data,))
+        case (Tensor() as data, dtype, *_) if name == _FROM_CPU and dtype is data.dtype:
+            return replace(data, parts=(data,))
+        case (Global(wrapper), *_) if name == _WRAPPER:
+            name = wrapper
+        case _ if name in _TENSOR_CLASSES or name in _NEW_STORAGES:
+            pass
+        case _ if not (name.startswith("torch.") and "._rebuild_" in name):
+            return None
+    known = (text for part, text in _UNREADABLE.items() if part in name)
+    what, fix = next(known, ("one that only its own code can build", _SAVE_PLAIN))
+    return unreadable(f"{what} ({quote(name)})", fix, function, arguments)
+
+
+def _from_state(state: object) -> Tensor | None:
+    """The data that a tensor's state gives it. `None` if it holds only flags or attributes."""
+    match state:
+        case (Tensor() as data,) | (Tensor() as data, _, _, _, _):
+            return data
+        case (Storage() as storage,):
+            return whole_storage(storage)
+        case (Storage() as storage, offset, shape) if is_shape(shape := sizes(shape)):
+            return strided(storage, storage.dtype, offset, shape, row_major(shape))
+        case (Storage() as storage, offset, shape, stride):
+            return strided(storage, storage.dtype, offset, shape, stride)
+        case None | Node() | (int(), _, _):
+            return None
+    return unreadable("one that an unknown kind of state fills", _SAVE_PLAIN)
