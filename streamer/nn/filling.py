@@ -11,9 +11,9 @@ from torch import nn
 from streamer.devices import HOST
 from streamer.devices.copies import Pair, copy_all
 from streamer.devices.cuda import synchronize
-from streamer.devices.tensors import Batch, is_plain, to_torch
+from streamer.devices.tensors import Batch, is_plain
 from streamer.devices.writable import Writable
-from streamer.dtypes import CASTABLE, DType, after_cast, from_torch
+from streamer.dtypes import after_cast, from_torch
 from streamer.errors import FormatError, OptionError, quote
 from streamer.formats.pieces import narrow
 from streamer.loading.options import Options
@@ -22,9 +22,8 @@ from streamer.planning.selection import Target
 from streamer.transfer.destination import Release
 from streamer.units import MiB
 
-from .state import Weight, identity
-
-_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+from .matching import Match, Slot, replace_each, slots_of
+from .state import Weight, converts, identity
 
 
 @dataclass
@@ -32,7 +31,7 @@ class _Assignment:
     """Where one of the checkpoint's tensors goes."""
 
     name: str
-    """The module's name for it."""
+    """The module's name for it, or the checkpoint's for extra state."""
     weight: Weight | None = None
     """`None` for extra state."""
     tied: bool = False
@@ -52,16 +51,17 @@ class ModuleWriter:
         self, weights: list[Weight], extra_state: Mapping[str, nn.Module], options: Options
     ) -> None:
         self._weights, self._extra_state, self._options = weights, extra_state, options
-        self._file = ""
+        self._file, self._found = "", Match({})
         self._assignments: dict[str, _Assignment] = {}
         self._overlapping: set[str] = set()
         self._checksums: dict[Weight | None, tuple[str, int]] = {}
         self._deferred: list[tuple[_Assignment, torch.Tensor]] = []
         self._used_memory: set[Hashable] = set()
 
-    def plan(self, file: str, named: Mapping[str, Target]) -> list[Target]:
-        """Choose what to load from the checkpoint's tensors, given by the module's names."""
-        self._file, writable, targets = file, Writable(), []
+    def plan(self, file: str, found: Match) -> list[Target]:
+        """Choose what to load from the checkpoint's tensors."""
+        self._file, self._found = file, found
+        named, writable, targets = found.named, Writable(), []
         for weight in self._weights:
             # A format that keeps ties has several names for the same bytes. Read only the first.
             copies = {named[n].entry._replace(name=""): n for n in weight.names[::-1] if n in named}
@@ -71,9 +71,11 @@ class ModuleWriter:
                 targets.append(self._target(named[name], weight, assignment, writable))
         if self._options.transform is None:  # A transform is given separate copies of these.
             self._overlapping = overlapping(target.entry for target in targets)
-        for name in self._extra_state.keys() & named.keys():
-            self._assignments[named[name].entry.name] = _Assignment(name)
-            targets.append(named[name]._replace(dtype=named[name].entry.dtype))
+        for name, target in {
+            it.target.entry.name: it.target for it in slots_of(found.extra_state)
+        }.items():
+            self._assignments[name] = _Assignment(name)
+            targets.append(target._replace(dtype=target.entry.dtype))
         return targets
 
     def transform(self, stored: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -119,11 +121,21 @@ class ModuleWriter:
 
     def finish(self) -> None:
         """Replace what was on `meta`, then set extra state, and move what was not loaded."""
-        for assignment, tensor in sorted(self._deferred, key=lambda it: it[0].weight is None):
+        extra = {}
+        for assignment, tensor in self._deferred:
             if assignment.weight is not None:
                 assignment.weight.replace(tensor)
             else:
-                self._extra_state[assignment.name].set_extra_state(tensor)
+                extra[assignment.name] = tensor
+        for weight, value in self._found.defaults.items():
+            if weight.tensor.is_meta:
+                weight.replace(value.to(weight.device.name, weight.tensor.dtype))
+            else:
+                with torch.inference_mode(weight.whole.is_inference()):
+                    weight.whole.detach().copy_(value)
+        for name, state in self._found.extra_state.items():
+            state = replace_each(Slot, lambda slot: extra[slot.target.entry.name], state)
+            self._extra_state[name].set_extra_state(state)
         loaded = {assignment.weight for assignment in self._assignments.values()}
         for weight in self._weights:
             if weight not in loaded and str(weight.tensor.device) != weight.device.name:
@@ -206,10 +218,3 @@ class ModuleWriter:
 def _same_kind(memory: torch.Tensor, tensor: torch.Tensor) -> bool:
     plain = type(tensor) in (torch.Tensor, nn.Parameter) and is_plain(tensor)
     return plain and (tensor.dtype, tensor.device) == (memory.dtype, memory.device)
-
-
-def converts(stored: DType, held: torch.dtype) -> bool:
-    """Whether a load may cast. Narrow floats and quantised integers would lose their scales."""
-    if to_torch(stored) in _INTEGERS and held in _INTEGERS:
-        return torch.promote_types(to_torch(stored), held) == held
-    return stored is from_torch(held) or (stored in CASTABLE and from_torch(held) in CASTABLE)

@@ -1,36 +1,27 @@
 """Loading straight into a module."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 from torch import nn
 
-from streamer.dtypes import from_torch
-from streamer.errors import FormatError, OptionError, quote, quote_all
+from streamer.errors import OptionError, quote, quote_all
 from streamer.formats.index import Index
 from streamer.loading import pipeline
-from streamer.loading.delivery import Consumer, chosen_by_options
+from streamer.loading.delivery import Consumer
 from streamer.loading.options import LoadOptions, Options, parse_options
 from streamer.planning.selection import Target
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.keywords import shows_keywords
+from streamer.spec import parse_patterns
 from streamer.urls import SourceArgument, parse_source
 
-from .filling import ModuleWriter, converts
-from .state import DeviceMap, Weight, paths_on_meta, place, state_of
-
-Rename = Mapping[str, str | None] | Callable[[str], str | None]
-
-
-class Report(NamedTuple):
-    """As from `load_state_dict`."""
-
-    missing_keys: list[str]
-    """What the module has and the checkpoint lacks."""
-    unexpected_keys: list[str]
-    """What the checkpoint has and the module lacks, by the checkpoint's names."""
+from .filling import ModuleWriter
+from .hooks import run_post_hooks, with_loading_code
+from .matching import Matcher, Rename, Report
+from .state import DeviceMap, paths_on_meta, place, state_of
 
 
 @shows_keywords(LoadOptions)
@@ -39,6 +30,7 @@ def load_into(
     source: SourceArgument,
     *,
     strict: bool = True,
+    optional: Iterable[str] | None = None,
     rename: Rename | None = None,
     device_map: DeviceMap | None = None,
     **options: Unpack[LoadOptions],
@@ -52,6 +44,7 @@ def load_into(
 
     Args:
         strict: refuse missing and unexpected tensors, rather than return their names.
+        optional: glob patterns for the names that `strict` lets be missing or unexpected.
         rename: a dict or function from the checkpoint's names to the module's. `None` drops one.
         device_map: devices by the names of submodules or tensors. The longest match wins.
         options: as for `load`. `transform` is given the module's names.
@@ -66,6 +59,7 @@ def load_into(
     if not (isinstance(rename, Mapping | None) or callable(rename)):
         raise OptionError(f"rename must be a dict or a function, not {type(rename).__name__}")
     sources, asked = parse_source(source), parse_options(options)
+    excused = parse_patterns("optional", optional) or ()
     move = options.get("device") is not None
     with pipeline.preparing(asked):
         if not isinstance(device_map, Mapping | None):
@@ -75,13 +69,15 @@ def load_into(
             )
         weights, extra_state = state_of(module)
         place(module, weights, device_map or {}, asked.device, move)
-    writer, report = ModuleWriter(weights, extra_state, asked), Report([], [])
+    writer = ModuleWriter(weights, extra_state, asked)
+    listed = report = Report([], [])
+    hooked = with_loading_code(module)
+    matcher = Matcher(module, weights, extra_state, hooked, rename, strict, excused, asked)
 
     def choose(index: Index, _: Options) -> list[Target]:
-        nonlocal report
-        file, named = index.files[0].name, _renamed(chosen_by_options(index, asked), rename)
-        report = _compare(file, named, weights, list(extra_state), asked, strict)
-        return writer.plan(file, named)
+        nonlocal report, listed
+        found, listed, report = matcher.match(index)
+        return writer.plan(index.files[0].name, found)
 
     on_meta = all(parameter.is_meta for parameter in module.parameters())
     running = replace(asked, transform=writer.transform if asked.transform else None)
@@ -102,66 +98,5 @@ def load_into(
             f"{quote_all(left)} are still on meta; call load_into outside init_empty_weights(), "
             "with a transform that returns real tensors"
         )
+    run_post_hooks(hooked, listed)
     return report
-
-
-def _renamed(targets: Sequence[Target], rename: Rename | None) -> dict[str, Target]:
-    """The targets, by the module's names for them."""
-    named: dict[str, Target] = {}
-    for target in targets:
-        stored = target.entry.name
-        name = rename(stored) if callable(rename) else (rename or {}).get(stored, stored)
-        if name is None:
-            continue
-        if not isinstance(name, str):
-            raise OptionError(f"rename gave {quote(name)} for {quote(stored)}; give a name or None")
-        if name in named:
-            raise OptionError(
-                f"rename turns both {quote(named[name].entry.name)} and {quote(stored)} into "
-                f"{quote(name)}; map one of them to None"
-            )
-        named[name] = target
-    return named
-
-
-def _compare(
-    file: str,
-    named: Mapping[str, Target],
-    weights: Sequence[Weight],
-    extra_state: Sequence[str],
-    options: Options,
-    strict: bool,
-) -> Report:
-    """Raise for every difference that the load cannot go on with, all in one message."""
-    missing = [name for name in extra_state if name not in named]
-    expected = set(extra_state)
-    misshapen, mistyped = [], []
-    for weight in weights:
-        expected.update(weight.names)
-        present = [name for name in weight.names if name in named]
-        if not present:
-            missing += weight.names
-        for name in present:
-            entry, tensor = named[name].entry, weight.whole
-            if entry.shape != tuple(tensor.shape):
-                misshapen.append(f"{name} is {list(entry.shape)}, not {list(tensor.shape)}")
-            elif options.transform is None and not converts(entry.dtype, tensor.dtype):
-                held = from_torch(tensor.dtype)
-                mistyped.append(f"{name} is {entry.dtype.name}, not {held.name}")
-    unexpected = [target.entry.name for name, target in named.items() if name not in expected]
-    faults = {"misshapen": misshapen, "of a type that cannot be cast": mistyped}
-    fix = "build the module from this checkpoint's config"
-    if strict and (missing or unexpected):
-        faults = {"missing": missing, "unexpected": unexpected} | faults
-        fix += ", map names with rename=, or pass strict=False"
-    if strict and missing:
-        fix += "; if the missing ones should be tied, tie them first, as with model.tie_weights()"
-    if found := [f"{len(each)} {kind}: {quote_all(each)}" for kind, each in faults.items() if each]:
-        raise FormatError(f"{file} does not fit the module: {'; '.join(found)}; {fix}")
-    on_meta = [weight.names for weight in weights if weight.tensor.is_meta]
-    if left := [names[0] for names in on_meta if named.keys().isdisjoint(names)]:
-        raise FormatError(
-            f"{file} lacks {quote_all(left)}, which would be left on meta; give those real values "
-            "before the load, or load into a submodule that the checkpoint covers"
-        )
-    return Report(missing, unexpected)

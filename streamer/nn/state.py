@@ -8,12 +8,14 @@ from torch import nn
 
 from streamer.api.reads import device_opener
 from streamer.devices import HOST, Device, DeviceArgument
-from streamer.devices.tensors import is_plain
+from streamer.devices.tensors import is_plain, to_torch
+from streamer.dtypes import CASTABLE, DType, from_torch
 from streamer.errors import OptionError, quote, quote_all
 
 from .dtensor import LocalShard, local_shard, notify_fsdp
 
 DeviceMap = Mapping[str, DeviceArgument]
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 @dataclass(eq=False)
@@ -63,8 +65,6 @@ def state_of(module: nn.Module) -> tuple[list[Weight], dict[str, nn.Module]]:
             if tensor is None:
                 continue
             path = f"{prefix}.{attribute}".removeprefix(".")
-            if nn.parameter.is_lazy(tensor):
-                raise OptionError(f"{quote(path)} is lazy and has no shape; call the module once")
             shard = local_shard(tensor, path)
             weight = Weight(shard.local if shard else tensor, shard)
             weights.setdefault(identity(tensor), weight).owners[path] = owner, attribute
@@ -130,7 +130,7 @@ def paths_on_meta(weights: Sequence[Weight]) -> list[str]:
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tied tensors, even where each has a `Parameter` object of its own."""
-    if not is_plain(tensor) or not tensor.numel():
+    if nn.parameter.is_lazy(tensor) or not is_plain(tensor) or not tensor.numel():
         return id(tensor)
     storage = tensor.untyped_storage()
     # Storages on `meta` all have the address 0.
@@ -165,3 +165,10 @@ def _parameter_like(old: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     if is_plain(old):
         vars(parameter).update(vars(old))  # Frameworks keep their own attributes there.
     return parameter
+
+
+def converts(stored: DType, held: torch.dtype) -> bool:
+    """Whether a load may cast. Narrow floats and quantised integers would lose their scales."""
+    if to_torch(stored) in _INTEGERS and held in _INTEGERS:
+        return torch.promote_types(to_torch(stored), held) == held
+    return stored is from_torch(held) or (stored in CASTABLE and from_torch(held) in CASTABLE)
