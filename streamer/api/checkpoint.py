@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Self, Unpack
 
 import torch
@@ -18,7 +19,7 @@ from streamer.devices.copies import BATCH_BYTES
 from streamer.devices.tensors import Batch, bytes_reached, is_plain, to_torch
 from streamer.distributed.ranks import joined
 from streamer.dtypes import parse_cast
-from streamer.errors import OptionError
+from streamer.errors import FormatError, OptionError
 from streamer.loading import pipeline
 from streamer.loading.delivery import Consumer, Deliver
 from streamer.loading.iteration import Named, iterate
@@ -36,6 +37,7 @@ from streamer.units import power_of_two_below
 from streamer.urls import SourceArgument, parse_source
 
 from .inspection import Inspection, describe
+from .model_folders import gather_folder
 from .reads import Read, ReadBatch
 
 _Device = str | int | torch.device | None
@@ -83,6 +85,8 @@ class Checkpoint:
     @cached_property
     def info(self) -> Inspection:
         """Its tensors and metadata, as `streamer.inspect` gives them."""
+        if self._index.unreadable:  # Refuse, since a caller may read all that is listed here.
+            select(self._index, self._options.spec)
         return describe(self._index, list(self._entries.values()), to_torch)
 
     def read(
@@ -167,14 +171,21 @@ class Checkpoint:
                 raise error
 
     async def _open(self, sources: Sequence[str], patterns: Sequence[str] | None) -> None:
-        job, options = self._job, self._options
+        job, options, self._source = self._job, self._options, sources[0]
         progress = options.progress if options.via else None  # Only a daemon moves bytes now.
         async with job.running(), reporting(job, progress, done=False), joined(job, options.group):
             if patterns is not None:
                 sources = await job.run(matching_files, job, sources, patterns)
-            self._index = await pipeline.open_index(job, sources, options)
-            entries = select(sharded(self._index, options.spec, job.warn), options.spec)
+            index = self._index = await pipeline.open_index(job, sources, options)
+            if options.spec.include is None:  # No tensor has been asked for yet.
+                index = replace(index, unreadable={})
+            entries = select(sharded(index, options.spec, job.warn), options.spec)
             self._entries = {entry.name: entry for entry in entries}
+
+    async def _model_folder(self, root: Path) -> Path:
+        with self._in_use():
+            async with self._job.running():
+                return await gather_folder(self._job, self._source, root)
 
     def _prepare(self, reads: Iterable[str | Read], device: _Device, dtype: _Cast) -> ReadBatch:
         self._require_open()
@@ -184,6 +195,11 @@ class Checkpoint:
             place = open_device(options.device.reopened() if device is None else device)
             spec = replace(options.spec, dtype=parse_cast(dtype) or options.spec.dtype, shard=None)
             options = replace(options, spec=spec, device=place, caller=Caller(place))
+            if (unreadable := self._index.unreadable) and isinstance(reads, Iterable):
+                reads = reads if isinstance(reads, str) else list(reads)
+                for name in (str(it.name if isinstance(it, Read) else it) for it in reads):
+                    if name in unreadable:
+                        raise FormatError(unreadable[name])
             return ReadBatch(self._entries, reads, options)
 
     async def _load(self, batch: ReadBatch, deliver: Deliver, streaming: bool, slabs: bool) -> None:

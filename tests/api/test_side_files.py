@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import streamer
 from tests.rigs.tensors import write
 
+CONFIG = "/model/config.json"
 SIDE_FILES = {
     "config.json": b'{"model_type": "llama"}',
     "tokenizer.json": b"t" * 200_000,
@@ -79,6 +81,36 @@ def test_the_folder_follows_its_source(model, origin):
     kept = ("config.json", "tokenizer.json", "merges.txt")
     assert contents(folder) == {name: (model / name).read_bytes() for name in kept}
     assert (folder / "merges.txt").stat().st_ino == untouched
+
+
+def test_a_source_that_changes_between_two_files_is_fetched_again(model, origin):
+    newer = {name: data + b" " for name, data in SIDE_FILES.items() if name != "tokenizer.json"}
+
+    def meddle(answer):
+        if answer.path.endswith("/config.json") and answer.body == SIDE_FILES["config.json"]:
+            put(model, newer)  # This answer is still the old one.
+
+    origin.meddle = meddle
+    assert contents(streamer.model_folder(f"{origin.url}/model")) == SIDE_FILES | newer
+    origin.meddle = lambda a: put(model, {"config.json": a.body + b" "} if a.path == CONFIG else {})
+    (model / "merges.txt").unlink()
+    with pytest.raises(streamer.IntegrityError, match="keep changing"):
+        streamer.model_folder(f"{origin.url}/model")
+
+
+def test_a_folder_never_holds_files_of_two_versions(model, origin, monkeypatch):
+    folder, seen = streamer.model_folder(f"{origin.url}/model"), []
+    put(model, newer := {name: data + b" " for name, data in SIDE_FILES.items()})
+    write_bytes = Path.write_bytes
+
+    def look_and_write(path, data):
+        seen.append(contents(folder))
+        return write_bytes(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", look_and_write)
+    streamer.model_folder(f"{origin.url}/model")
+    assert seen == [SIDE_FILES] * len(newer) and contents(folder) == newer
+    assert list(folder.parent.iterdir()) == [folder]
 
 
 def test_a_failure_changes_nothing(model, origin):
