@@ -45,9 +45,7 @@ class Consumer:
 class TensorDestination(Destination):
     """Makes tensors of each block, and applies the caller's transform to them."""
 
-    tensor_bytes = (
-        1024  # A tensor's and its storage's objects, and its place in a dict.
-    )
+    tensor_bytes = 1024  # A tensor's and its storage's objects, and its place in a dict.
 
     def __init__(self, targets: Sequence[Target], options: Options, consumer: Consumer) -> None:
         for dtype in set(map(_SECOND, targets)):

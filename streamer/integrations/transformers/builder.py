@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
@@ -47,7 +47,8 @@ class ModelBuilder:
         if model_class is not None and not is_auto and not _is_model_class(model_class):
             raise OptionError(f"model_class must be a transformers class, not {quote(model_class)}")
         self.folder, self.dtype, self._allow_kernels = folder, dtype, asks_for_kernels(given)
-        self.config, self.arguments = _read_config(folder, model_class, given)
+        self.settings = read_settings(folder)
+        self.config, self.arguments = _read_config(folder, model_class, dict(given))
         self.model_class = model_class or _named_by(folder, self.config)
         if is_auto:
             self._resolve_auto_class()
@@ -131,6 +132,15 @@ class ModelBuilder:
                 f"{self.folder / 'config.json'}: {type(error).__name__} {quote(str(error), 300)}; "
                 "check its values and your arguments, or upgrade transformers"
             ) from error
+
+
+def read_settings(folder: Path) -> dict[str, bytes]:
+    """The files that a model is built from, to tell whether they have changed."""
+    settings = {}
+    for name in ("config.json", "generation_config.json"):
+        with suppress(OSError):  # transformers reports a file that it needs and cannot read.
+            settings[name] = (folder / name).read_bytes()
+    return settings
 
 
 def asks_for_kernels(arguments: Mapping[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import streamer
-from streamer.errors import OptionError
+from streamer.errors import OptionError, quote
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -43,6 +43,7 @@ def from_pretrained(
     *,
     model_class: type | None = None,
     strict: bool = True,
+    optional: Iterable[str] | None = None,
     device: str | int | torch.device | None = None,
     dtype: torch.dtype | str | None = None,
     variant: str | None = None,
@@ -63,6 +64,7 @@ def from_pretrained(
     Args:
         model_class: a model class or an `Auto` class. By default, the one that the config names.
         strict: refuse a checkpoint that lacks weights, which transformers would make up at random.
+        optional: glob patterns for the weights that `strict` lets be missing.
         options: these go to transformers, such as `attn_implementation`. The rest are `load`'s.
 
     Example:
@@ -74,6 +76,7 @@ def from_pretrained(
     ours |= {name: list(value) for name, value in ours.items() if isinstance(value, Iterator)}
     ours["dtype"] = streamer.Read("", dtype=None if dtype == "auto" else dtype).dtype
     _refuse_unsupported(options)
+    excused = _parse_optional(optional)
     if device is not None and options.get("device_map") is not None:
         raise OptionError("from_pretrained takes device or device_map, not both")
     streamer.stream(**ours).close()  # This checks our options, and reads nothing.
@@ -85,18 +88,33 @@ def from_pretrained(
         from .builder import ModelBuilder
         from .weights import load_model
 
-        folder = streamer.model_folder(ours["source"], config=config)
-        builder = ModelBuilder(folder, model_class, ours["dtype"], options)
+        def new_builder(of: Any) -> ModelBuilder:
+            folder = streamer.model_folder(of, config=config)
+            return ModelBuilder(folder, model_class, ours["dtype"], options)
+
+        # A checkpoint that this process reads straight from the Hub gives its own commit's config.
+        is_direct = via is None and not getattr(config, "cache_dir", None)
+        builder = (
+            None if is_direct and str(source).startswith("hf://") else new_builder(ours["source"])
+        )
     except Exception:
         if group is not None:
             # Fail inside a collective load, so that the other ranks do not wait in vain.
             with suppress(Exception), streamer.open(**ours):
                 raise
         raise
-    model: PreTrainedModel = load_model(builder, ours, strict)
+    model: PreTrainedModel = load_model(builder, new_builder, ours, excused if strict else ["*"])
     if device is not None and str(device) != "cpu":
         torch.nn.Module.to(model, device)  # For the buffers that transformers computes.
     return model
+
+
+def _parse_optional(value: object) -> list[str]:
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    patterns: list[Any] = [] if value is None else [*value] if several else [value]  # type: ignore[misc]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise OptionError(f"optional must be a list of glob patterns, not {quote(value)}")
+    return patterns
 
 
 def _refuse_unsupported(arguments: dict[str, Any]) -> None:

@@ -1,8 +1,9 @@
 """Reading just the weights that transformers wants, as it wants them, and handing them over."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Self
 
@@ -10,35 +11,74 @@ import torch
 
 import streamer
 from streamer import Checkpoint, Inspection, Read, TensorInfo
-from streamer.errors import FormatError, OptionError, StreamerWarning, quote, quote_all
+from streamer.errors import (
+    FormatError,
+    IntegrityError,
+    OptionError,
+    StreamerWarning,
+    quote,
+    quote_all,
+)
 
-from .builder import MetaDevice, ModelBuilder
+from .builder import MetaDevice, ModelBuilder, read_settings
+from .scales import is_scale, unapplied_scales, unscaled_weights
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # What a load casts.
 _NEVER_QUANTISED = (torch.bool, torch.int64)  # Masks and counters.
 
 
-def load_model(builder: ModelBuilder, options: dict[str, Any], strict: bool) -> Any:
-    """`options` are the arguments of `streamer.open`."""
-    cast = None if builder.quantised else options["dtype"]  # A daemon would narrow the scales.
-    transform = options["transform"]
-    if transform and not builder.quantised:
-        transform = partial(_keep_floats, transform)
-    reading: dict[str, Any] = options | {"dtype": cast, "transform": transform}
+def load_model(
+    builder: ModelBuilder | None,
+    new_builder: Callable[[Any], ModelBuilder],
+    options: dict[str, Any],
+    optional: Sequence[str],
+    attempts: int = 3,
+) -> Any:
+    """`options` are the arguments of `streamer.open`. `optional` matches what may be missing.
+
+    `new_builder` takes a source or a checkpoint. With no `builder`, the latter gives the config.
+    """
+
+    def transform(name: str, tensor: torch.Tensor) -> Any:
+        if builder and builder.quantised:
+            return options["transform"](name, tensor)
+        return _keep_floats(options["transform"], name, tensor)
+
+    # Each read names its dtype, so this is only for a daemon, which would narrow the scales too.
+    cast = options["dtype"] if builder and not builder.quantised else None
+    has_transform = options["transform"] is not None
+    reading = options | {"dtype": cast, "transform": transform if has_transform else None}
     with streamer.open(**reading) as checkpoint:
         info, file = checkpoint.info, checkpoint.info.files[0]
-        reads, unused = _choose(builder, info, transform is not None, strict)
+        builder = builder or new_builder(checkpoint)
+        # A config that is the same before and after the weights were pinned belongs to them.
+        if builder.settings != read_settings(streamer.model_folder(checkpoint)):
+            if attempts == 1 or options["group"] is not None:  # One rank cannot start again alone.
+                raise IntegrityError(
+                    f"the config beside {file} changed as it was being loaded; load it again"
+                )
+            checkpoint.close()
+            builder = new_builder(options["source"])
+            return load_model(builder, new_builder, options, optional, attempts - 1)
+        _require_whole_model(builder, info)
+        reads, unused = _choose(builder, info, has_transform, optional)
         if info.format == "resident" and cast and {read.dtype for read in reads} - {cast, None}:
             # The daemon has narrowed layers that the model keeps in float32. Ask for them uncast.
             checkpoint.close()
-            return load_model(builder, options | {"dtype": None}, strict)
+            return load_model(builder, new_builder, options | {"dtype": None}, optional)
         tensors = dict(zip((read.name for read in reads), checkpoint.read(reads), strict=True))
         try:
             state = {n: _Loaded(tensors, n, checkpoint, builder.has_device_map) for n in tensors}
             model, report = builder.build(state)
         finally:
             tensors.clear()  # So that a stored exception's traceback does not keep them alive.
-    _require_complete(file, model, report, strict)
+    _require_complete(file, model, report, optional)
+    if builder.quantised:
+        missing = sorted(filter(is_scale, report["missing_keys"]))
+        _refuse_scales(file, "lacks the scales", missing)
+        held = model.state_dict().keys()
+        unapplied = unapplied_scales(info.tensors, report["unexpected_keys"], held)
+        _refuse_scales(file, "has scales that its quantization_config does not apply:", unapplied)
     # transformers would have warned of these two, but it saw neither.
     warn = partial(warnings.warn, category=StreamerWarning, stacklevel=3)
     if unused:
@@ -98,7 +138,7 @@ class _Loaded:
 
 
 def _choose(
-    builder: ModelBuilder, info: Inspection, has_transform: bool, strict: bool
+    builder: ModelBuilder, info: Inspection, has_transform: bool, optional: Sequence[str]
 ) -> tuple[list[Read], list[str]]:
     """What to read, and the names that the model has no place for."""
     # As in transformers, the dtype is the caller's, the config's, or else the first tensor's. It
@@ -114,7 +154,7 @@ def _choose(
     if builder.has_device_map and not needs_host and torch.cuda.is_available():
         devices = {name: _read_device(it) for name, it in builder.resolve_device_map().items()}
     if not builder.quantised:
-        return _dry_run(builder, info, devices, strict)
+        return _dry_run(builder, info, devices, optional)
     # The quantiser needs real values, and knows which of them to cast.
     places = set(devices.values())
     device = places.pop() if len(places) == 1 else None
@@ -130,12 +170,12 @@ def _read_device(place: Any) -> str:
 
 
 def _dry_run(
-    builder: ModelBuilder, info: Inspection, devices: Mapping[str, str], strict: bool
+    builder: ModelBuilder, info: Inspection, devices: Mapping[str, str], optional: Sequence[str]
 ) -> tuple[list[Read], list[str]]:
     """Have transformers load the headers alone, to learn which tensors it wants and as what."""
     probes = {name: _Probe(stored) for name, stored in info.tensors.items()}
     model, report = builder.dry_run(probes, devices)
-    _require_complete(file := info.files[0], model, report, strict)
+    _require_complete(file := info.files[0], model, report, optional)
     originals = {name: stored.tied_to or name for name, stored in info.tensors.items()}
     ties = getattr(model, "all_tied_weights_keys", {})
     reads = []
@@ -165,12 +205,38 @@ def _keep_floats(transform: Callable[..., Any], name: str, tensor: torch.Tensor)
     return result
 
 
-def _require_complete(file: str, model: object, report: dict[str, Any], strict: bool) -> None:
+def _require_whole_model(builder: ModelBuilder, info: Inspection) -> None:
+    """Refuse what `strict=False` must not excuse either."""
+    file = info.files[0]
+    # PEFT puts this before the name of each tensor that it saves.
+    if info.tensors and all(name.startswith("base_model.model.") for name in info.tensors):
+        raise FormatError(
+            f"{file} was saved by PEFT, as a LoRA adapter is, and does not hold a plain model; "
+            "load its base model, and then call model.load_adapter"
+        )
+    if builder.quantised:
+        _refuse_scales(file, "has no scale for", unscaled_weights(info.tensors))
+
+
+def _refuse_scales(file: str, fault: str, names: list[str]) -> None:
+    if names:
+        raise FormatError(
+            f"{file} {fault} {quote_all(names)}, and a quantised weight means nothing without its "
+            "scale; fetch all the weights again, with the config.json that belongs to them"
+        )
+
+
+def _require_complete(
+    file: str, model: object, report: dict[str, Any], optional: Sequence[str]
+) -> None:
     mismatched = sorted(report["mismatched_keys"])
     misshapen = [f"{name} is {list(found)}, not {list(own)}" for name, found, own in mismatched]
-    faults = {"misshapen": misshapen, "missing": sorted(report["missing_keys"]) if strict else []}
+    missing = [n for n in report["missing_keys"] if not any(fnmatchcase(n, it) for it in optional)]
+    faults = {"misshapen": misshapen, "missing": sorted(missing)}
     if found := [f"{len(each)} {kind}: {quote_all(each)}" for kind, each in faults.items() if each]:
         fix = "check that config.json belongs to these weights"
         if not misshapen:
-            fix += ", or pass strict=False to start the missing ones at random"
+            fix += (
+                ", or start the missing ones at random: some with optional=, all with strict=False"
+            )
         raise FormatError(f"{file} does not fit {type(model).__name__}: {'; '.join(found)}; {fix}")
