@@ -81,7 +81,7 @@ class Matcher:
             found = self._after_hooks(index, found)
         if left := [next(iter(it.owners)) for it in lazy if nn.parameter.is_lazy(it.tensor)]:
             raise OptionError(
-                f"{quote_all(left)} are lazy, and {file} gives them no shape; call the module once"
+                f"{quote(left[0])} is lazy, and {file} gives it no shape; call the module once"
             )
         if index.unreadable:
             held = {name for weight in self.weights for name in weight.names}
