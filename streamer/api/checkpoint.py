@@ -119,6 +119,7 @@ class Checkpoint:
             >>> model.load_weights(checkpoint.stream(checkpoint.info.tensors))
         """
         batch = self._prepare(reads, device, dtype)
+        batch.require_distinct()
 
         async def start(deliver: Deliver) -> None:
             def pass_on(arrived: Batch, release: Release) -> None:
@@ -229,7 +230,7 @@ class Checkpoint:
             raise OptionError(
                 "the checkpoint is closed, a read of it failed or was left early, or it was "
                 "opened before a fork; open it again"
-            ) from None
+            ) from self._job.failure
 
     def _open_pool(self, device: torch.device) -> Pool:
         largest = max([1, *(entry.nbytes for entry in self._entries.values())])

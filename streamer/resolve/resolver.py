@@ -185,7 +185,7 @@ def _follow(job: Job, at: Source, weight_map: dict[str, str], shards: dict[str, 
 
 def _lacking(at: Source, weight_map: dict[str, str], index: Index) -> dict[str, str]:
     """The message for each tensor that its shard lacks. One for each shard, to bound memory."""
-    found = {entry.name for entry in index.entries}.union(index.unreadable)
+    found = {entry.name for entry in index.entries}.union(index.unreadable, index.plain_values)
     by_shard: defaultdict[str, list[str]] = defaultdict(list)
     for name, shard in weight_map.items():
         if name not in found:

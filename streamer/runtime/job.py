@@ -41,6 +41,8 @@ class Job:
         self.guard = guard or Guard()
         self.meter = Meter()
         self.warnings: list[str] = []
+        self.pins: dict[str, object] = {}
+        """What each name that can move, such as a branch, stands for. Children share them."""
         self.scratch = Claim()
         """What `claim_memory` has claimed. Release it when the stage that takes it has ended."""
         self._workers = Workers()
@@ -56,7 +58,7 @@ class Job:
     def child(self, config: Config) -> "Job":
         """A job that can fail without failing this one. It stops and closes when this one does."""
         child = Job(config, self.guard)
-        child.meter, child.warnings = self.meter, self.warnings
+        child.meter, child.warnings, child.pins = self.meter, self.warnings, self.pins
         self._resources.enter_context(self.on_cancel(child.stop))
         self.add_cleanup(child.close)
         return child

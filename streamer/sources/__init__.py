@@ -49,19 +49,6 @@ def locate(job: Job, source: str) -> Location:
     return location
 
 
-def pin_source(job: Job, source: str) -> str:
-    """A source on the Hub with its commit for its revision, or any other as it is. Blocks."""
-    if scheme_of(source) in ("http", "https"):
-        from .hub.pasted import hub_source
-
-        source = hub_source(source) or source
-    if scheme_of(source) != "hf":
-        return source
-    from .hub.source import hub_location
-
-    return hub_location(job, source).pinned()
-
-
 def local_path(source: str) -> str:
     """What a path or a `file://` URL names."""
     if scheme_of(source) is None:

@@ -13,7 +13,6 @@ from huggingface_hub.utils import WeakFileLock
 import streamer
 from streamer import Config
 from streamer.errors import IntegrityError, StreamerWarning
-from streamer.sources import pin_source
 from streamer.units import KiB, MiB
 from tests.rigs.processes import wait_until
 from tests.rigs.tensors import assert_identical, random_tensor, write, write_sharded
@@ -166,11 +165,6 @@ def test_the_branch_moves_once_its_weights_are_whole(hub, model, tensors):
     assert_identical(load_offline(), tensors)
     streamer.load(REPO)
     assert_identical(load_offline(), weights(seed=1))
-
-
-def test_a_pinned_load_is_found_by_its_branch(model, tensors, job):
-    streamer.load(pin_source(job, REPO))
-    assert_identical(load_offline(), tensors)
 
 
 def test_a_blob_that_huggingface_hub_has_locked_is_left_to_it(model, tensors, cache):

@@ -9,7 +9,7 @@ import pytest
 import streamer
 from streamer.errors import DeniedError, NotAllowedError, NotFoundError, OptionError
 from streamer.runtime.job import Job
-from streamer.sources import locate, pin_source
+from streamer.sources import locate
 from streamer_app.loading.allow import AllowGuard
 from tests.rigs.tensors import assert_identical, write, write_sharded
 
@@ -31,11 +31,10 @@ def model(hub, tensors):
     ],
 )
 def test_each_kind_of_repository_loads_from_the_hub_and_from_its_cache(
-    hub, model, tensors, tmp_path, monkeypatch, job, kind, repository, source
+    hub, model, tensors, tmp_path, monkeypatch, kind, repository, source
 ):
     hub.type, hub.id = kind, repository
     assert_identical(streamer.load(source), tensors)
-    assert_identical(streamer.load(pin_source(job, source)), tensors)
     assert_identical(streamer.load(streamer.inspect(source).files), tensors)
     where = {"endpoint": hub.api.url, "cache_dir": tmp_path / "hf" / "hub", "token": False}
     huggingface_hub.hf_hub_download(repository, model.name, repo_type=kind[:-1], **where)
@@ -68,14 +67,10 @@ def test_what_cannot_be_loaded_is_called_what_it_is(hub):
         streamer.load("hf://gpt2/model.safetensors")
 
 
-def test_a_source_is_pinned_to_its_commit(hub, model, job):
-    hub.commit("a/b")
-    main, other = hub.refs["main"], hub.refs["a/b"]
-    assert pin_source(job, "hf://org/repo") == f"hf://org/repo@{main}"
-    assert pin_source(job, "hf://org/repo@a%2Fb/x y") == f"hf://org/repo@{other}/x y"
-    assert pin_source(job, f"{hub.api.url}/org/repo/tree/main") == f"hf://org/repo@{main}"
-    for source in ("model/", "s3://b/k", f"{hub.api.url}/org/repo/resolve/main/{model.name}"):
-        assert pin_source(job, source) == source
+def test_a_child_job_keeps_to_its_parents_commit(hub, model, job):
+    first = locate(job, "hf://org/repo/model.safetensors").open()
+    (hub.commit() / model.name).write_bytes(model.read_bytes()[::-1])
+    assert locate(job.child(job.config), first.name).open().head == first.head
 
 
 @pytest.mark.parametrize(
@@ -147,6 +142,4 @@ def test_no_spelling_gets_around_the_guard(hub, model, request):
     for source in (page, "hf://models/org/repo", "hf://datasets/other/repo", "hf://gpt2"):
         with pytest.raises(NotAllowedError):
             locate(job, source).open()
-        with pytest.raises(NotAllowedError):
-            pin_source(job, source)
     assert not hub.api.answers

@@ -72,9 +72,11 @@ class _Repository:
                 cached = self._ref if COMMIT.fullmatch(self._ref) else self.cache.commit(self._ref)
                 request = HubEndpoint(self.job, name, url, hub=self.hub).latest_commit
                 latest = None if cached == self._ref else self.ask(name, request, cached)
-                self._commit = latest or cached
-                if self._commit is None:
+                if (commit := latest or cached) is None:
                     raise _not_cached(name)
+                # The disk cache asks through a child job, which must keep to the same commit.
+                self._commit = str(self.job.pins.setdefault(url, commit))
+                latest = latest if latest == self._commit else None
                 if settings.fills_cache():
                     ref = self._ref if latest else None
                     self.writer = CacheWriter(self.job, self.cache, self._commit, ref)
@@ -169,13 +171,6 @@ class HubLocation(Location):
         if listed and repo.writer:
             repo.writer.save_listing(path, list(listed))
         return list(listed) or cached
-
-    def pinned(self) -> str:
-        """Its name, with the commit for its revision."""
-        commit = self._repo.pin(self.name)
-        if self._repo.writer:  # The loads of that name will not know the branch.
-            self._repo.writer.save_ref()
-        return f"hf://{self._repo.full_id}@{commit}/{self._path}".rstrip("/")
 
     def child(self, path: str) -> Location:
         return HubLocation(self._repo, f"{self._path}/{path}")
