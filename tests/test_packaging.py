@@ -53,7 +53,7 @@ def test_wheel_holds_every_source_file_and_nothing_else(wheel):
         for path in (ROOT / folder).rglob("*")
         if path.is_file() and "__pycache__" not in path.parts
     }
-    assert "streamer/sources/local.py" in expected
+    assert "streamer/sources/base.py" in expected
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 

@@ -12,7 +12,8 @@ import torch
 
 import streamer
 from streamer.runtime.job import Job
-from streamer.sources import direct, locate
+from streamer.sources import locate
+from streamer.sources.local import direct
 from tests.rigs.late_device import LateDevice
 from tests.rigs.tensors import assert_identical, cast, raw_file, write
 
@@ -33,7 +34,7 @@ def cold(request, tmp_path, monkeypatch):
     }
     text = str(header).replace("'", '"').encode().ljust(400)
     (tmp_path / "m").write_bytes(raw_file(text, b"\7" * lead + weight.numpy().tobytes()))
-    monkeypatch.setattr("streamer.sources.local.is_cached", lambda fd, size: False)
+    monkeypatch.setattr("streamer.sources.local.source.is_cached", lambda fd, size: False)
     moved, preadv = [], os.preadv
 
     def counting(fd, *arguments):
@@ -129,7 +130,7 @@ def test_a_file_system_that_refuses_mmap(checkpoint, tensors, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENODEV, "No such device")
 
-    monkeypatch.setattr("streamer.sources.local.map_private", refuse)
+    monkeypatch.setattr("streamer.sources.local.source.map_private", refuse)
     with pytest.warns(streamer.StreamerWarning, match="cannot be mapped"):
         assert_identical(streamer.load(checkpoint, mmap=True), tensors)
 

@@ -15,7 +15,9 @@ import torch
 import streamer
 from streamer.errors import IntegrityError, NotFoundError
 from streamer.runtime.job import Job
-from streamer.sources import kernel, local, locate, stamps
+from streamer.sources import locate
+from streamer.sources.local import kernel, stamps, watching
+from streamer.sources.local.source import _PAUSE_SECONDS
 from streamer.units import MiB
 from streamer_app.loading.allow import AllowGuard
 from tests.rigs.tensors import assert_identical, write, write_sharded
@@ -99,7 +101,7 @@ def test_a_writer_that_closes_the_file_is_waited_for(checkpoint, job, monkeypatc
         sleep = job.sleep
 
         def finish(seconds):
-            if seconds == local._PAUSE_SECONDS:
+            if seconds == _PAUSE_SECONDS:
                 file.write(b"end")
                 file.close()
             sleep(seconds)
@@ -181,7 +183,7 @@ def test_and_along_with_one(checkpoint):
 
 
 def test_without_inotify_that_is_caught_if_the_first_bytes_differ(zeros, monkeypatch):
-    monkeypatch.setattr(local.FileWatch, "changes", lambda _: (False, False))
+    monkeypatch.setattr(watching.FileWatch, "changes", lambda _: (False, False))
     before = zeros.stat()
     with streamer.open(zeros) as opened:
         with zeros.open("r+b") as file:

@@ -26,7 +26,7 @@ from typing import NamedTuple
 from streamer.devices.memory import map_private
 from streamer.runtime.claims import HEADROOM, Claim, spare_memory
 from streamer.runtime.job import Job
-from streamer.sources.kernel import is_in_memory, is_scarce
+from streamer.sources.local.kernel import is_in_memory, is_scarce
 from streamer.units import KiB, MiB, format_size
 
 FORMAT = "v1"

@@ -1,4 +1,4 @@
-"""Files on a mounted file system."""
+"""Opening a local file, and reading one version of it."""
 
 import copy
 import errno
@@ -15,9 +15,17 @@ import xxhash
 from streamer.devices.memory import Memory, map_private
 from streamer.errors import DeniedError, IntegrityError, NotFoundError, SourceError, quote
 from streamer.runtime.job import Job
+from streamer.sources.base import (
+    PROBE_BYTES,
+    Location,
+    Reader,
+    Source,
+    copy_across,
+    fill_from,
+    map_errors,
+)
 from streamer.units import KiB
 
-from .base import PROBE_BYTES, Location, Reader, Source, copy_across, fill_from, map_errors
 from .direct import DirectFile, is_cached
 from .kernel import has_writer, is_scarce
 from .stamps import Stamp

@@ -13,9 +13,8 @@ import numpy as np
 from streamer.devices.memory import Bytes, address_of
 from streamer.runtime.job import Job
 from streamer.runtime.linux import read_byte_if_cached
+from streamer.sources.base import copy_across, split
 from streamer.units import PAGE, MiB, align
-
-from .base import copy_across, split
 
 logger = logging.getLogger(__name__)
 
