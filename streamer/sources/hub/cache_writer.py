@@ -16,6 +16,7 @@ from streamer.runtime.claims import spare_memory
 from streamer.runtime.job import Job
 from streamer.sources.base import batches, split
 from streamer.sources.layouts import is_weights
+from streamer.sources.local.kernel import is_in_memory
 
 from .cache import HubCache
 
@@ -68,7 +69,7 @@ class CacheWriter:
             if not (file := self._cache.listing_file(self._commit, path)).exists():
                 self._replace(file, json.dumps(names))
 
-    def save_ref(self) -> None:
+    def _save_ref(self) -> None:
         with self.best_effort():
             if self._ref and self._cache.commit(self._ref) != self._commit:
                 self._replace(self._cache.folder / "refs" / self._ref, self._commit)
@@ -85,7 +86,7 @@ class CacheWriter:
         # Keep an older commit's weights within reach of an offline load until these are whole.
         older = self._ref and cache.commit(self._ref)
         if whole or (cache.children(commit, "") and not (older and cache.has_weights(older))):
-            self.save_ref()
+            self._save_ref()
 
     def _replace(self, file: Path, text: str) -> None:
         # `hf cache prune` removes what a kill leaves under such a name.
@@ -110,8 +111,8 @@ class PendingBlob:
         self._blob = blob
         self._path = blob.with_name(f"{blob.name}.streamer.incomplete")
         blob.parent.mkdir(parents=True, exist_ok=True)
-        self._in_memory = _is_tmpfs(blob.parent)
         self.fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        self._in_memory = is_in_memory(self.fd)
         try:
             fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not self._is_pending():  # Its last writer finished it just before the lock.
@@ -147,10 +148,3 @@ class PendingBlob:
         with suppress(FileNotFoundError):
             return os.path.samestat(os.fstat(self.fd), self._path.lstat())
         return False
-
-
-def _is_tmpfs(folder: Path) -> bool:
-    device = folder.stat().st_dev
-    number = f" {os.major(device)}:{os.minor(device)} ".encode()
-    mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
-    return any(number in mount and b" - tmpfs " in mount for mount in mounts)
