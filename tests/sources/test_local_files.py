@@ -17,7 +17,7 @@ from streamer.errors import IntegrityError, NotFoundError
 from streamer.runtime.job import Job
 from streamer.sources import locate
 from streamer.sources.local import kernel, stamps, watching
-from streamer.sources.local.source import _PAUSE_SECONDS
+from streamer.sources.local import source as local
 from streamer.units import MiB
 from streamer_app.loading.allow import AllowGuard
 from tests.rigs.tensors import assert_identical, write, write_sharded
@@ -101,7 +101,7 @@ def test_a_writer_that_closes_the_file_is_waited_for(checkpoint, job, monkeypatc
         sleep = job.sleep
 
         def finish(seconds):
-            if seconds == _PAUSE_SECONDS:
+            if seconds == local._PAUSE_SECONDS:
                 file.write(b"end")
                 file.close()
             sleep(seconds)
