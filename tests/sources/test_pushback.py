@@ -7,6 +7,7 @@ import os
 import pickle
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -27,6 +28,7 @@ from tests.conftest import require_program
 from tests.rigs.origin import Handler, start_origin
 from tests.rigs.processes import start_nginx
 from tests.rigs.tensors import assert_identical, cast, random_blocks, write, write_sharded
+from tests.sources.stores import Azurite
 
 RANGES = Config(chunk_bytes=32 << 10)
 
@@ -111,10 +113,12 @@ def test_a_server_that_drops_connections_above_a_cap(tmp_path, checkpoint, tenso
         assert_identical(streamer.load(f"{origin.url}/{checkpoint.name}", config=RANGES), tensors)
 
 
-@pytest.mark.parametrize("scheme, status", [("http", 429), ("http", 503), ("s3", 503)])
+@pytest.mark.parametrize(
+    "scheme, status", [("http", 429), ("http", 503), ("s3", 503), ("gs", 429), ("az", 503)]
+)
 @pytest.mark.parametrize("stage", ["headers", "tensors"])
 def test_a_minute_of_throttling_is_waited_out(
-    buckets, tmp_path, tensors, sleeps, scheme, status, stage
+    buckets, tmp_path, tensors, sleeps, monkeypatch, scheme, status, stage
 ):
     def meddle(answer):
         if sum(sleeps) < 60 and (answer.start or stage == "headers"):
@@ -122,7 +126,10 @@ def test_a_minute_of_throttling_is_waited_out(
 
     buckets.meddle = meddle
     write(tensors, tmp_path / "bucket" / "m")
-    base = f"{buckets.url}/" if scheme == "http" else "s3://"
+    monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", buckets.url)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", Azurite.account)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", Azurite.key)
+    base = f"{buckets.url}/" if scheme == "http" else f"{scheme}://"
     assert_identical(streamer.load(f"{base}bucket/m"), tensors)
     assert sum(sleeps) >= 60
 
@@ -223,6 +230,16 @@ def test_one_slot_serves_a_stream_with_casts_and_checksums(
         options = {"dtype": torch.float16, "verify": verify, "config": config}
         loaded = dict(streamer.stream(f"{origin.url}/m.tensors", **options))
         assert_identical(loaded, cast(tensors, torch.float16))
+
+
+def test_one_slot_serves_both_caches_at_once(hub, tmp_path, tensors, one_at_a_time, monkeypatch):
+    write_sharded(tensors, hub.commit(), shards=3)
+    monkeypatch.setenv("STREAMER_FILL_HUB_CACHE", "1")
+    config = replace(RANGES, deadline=60, cache_dir=tmp_path / "cache")
+    with ThreadPoolExecutor(2) as pool:
+        loads = [pool.submit(streamer.load, "hf://org/repo", config=config) for _ in range(2)]
+    for load in loads:
+        assert_identical(load.result(), tensors)
 
 
 def test_a_connection_that_answers_500_is_not_used_again(origin, url, tensors, sleeps):

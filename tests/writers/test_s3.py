@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import streamer
-from streamer.errors import DeniedError, NotFoundError
+from streamer.errors import DeniedError, NotFoundError, SourceError
+from streamer.runtime.job import Job
 from streamer.units import GiB, MiB
 from streamer.writers.s3 import part_size
 from tests.rigs.tensors import assert_identical, random_tensor, small_model
@@ -146,3 +147,18 @@ def test_14_a_private_ca(nginx, monkeypatch, variable):
     monkeypatch.setenv(variable, str(nginx.certificate))
     with pytest.raises(streamer.SourceError, match="HTTP 404"):  # nginx's own answer to a PUT.
         streamer.save({"w": torch.ones(1)}, "s3://bucket/m.safetensors")
+
+
+@pytest.mark.parametrize(
+    "operation", ["CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"]
+)
+def test_a_minute_of_throttling_is_waited_out(prefix, monkeypatch, operation):
+    sleeps = []
+    monkeypatch.setattr(Job, "sleep", lambda _, seconds: sleeps.append(seconds))
+    break_calls(monkeypatch, operation, lambda _: sum(sleeps) < 60, 503)
+    url = prefix.url + "m.safetensors"
+    with pytest.raises(SourceError, match="503"):
+        streamer.save(LARGE, url, config=SMALL_PARTS)
+    streamer.save(LARGE, url, config=streamer.Config(chunk_bytes=MiB))
+    assert sum(sleeps) >= 60 and not prefix.uploads()
+    assert_identical(streamer.load(url), LARGE)
