@@ -77,6 +77,8 @@ class Origins:
 
     def remember(self) -> None:
         self._header_reads = {source: len(source.ranges) for source in self._sources}
+        answers = (self._saved if self._down else self._answers).values()
+        self._weak.all_open(key_of(sorted({key_of(it["file"]) for it in answers if "file" in it})))
         # Save nothing if a file cannot be cached: an outage would mix it with stale files.
         whole = {"file": None} not in self._answers.values()
         if whole and not self._down and self._answers != self._saved:

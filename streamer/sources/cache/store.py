@@ -294,6 +294,12 @@ class CacheEntry:
             return (self.folder / "filler").read_bytes()
         return None
 
+    def relabel(self, key: str) -> None:
+        """Replace the key that `begin_filling` recorded by another of its length."""
+        if self.usable:
+            with self.store.best_effort(), open(self.folder / "filler", "r+b") as file:
+                file.write(key.encode())
+
     def reserve(self, nbytes: int) -> bool:
         """Claim space for `nbytes` more. False if they may not be written."""
         with self._lock:

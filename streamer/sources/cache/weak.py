@@ -13,7 +13,7 @@ from streamer.errors import IntegrityError
 from streamer.sources.base import PROBE_BYTES, Reader, Source
 
 from .extents import Extent, Extents
-from .store import CacheStore
+from .store import CacheStore, key_of
 
 _IDLE_SECONDS = 60  # A fill that has written nothing for this long is over, even if still open.
 
@@ -32,11 +32,13 @@ class WeakFiles:
 
     def __init__(self, store: CacheStore, key: str) -> None:
         self._store, self._key = store, key
+        self._versions = key_of()
+        """Stands for the versions of all the load's files, once they are open."""
         self._lock = threading.RLock()
         self._files: list[WeakFile] = []
         self._filling = False
         self._fills: dict[WeakFile, bytes | None] = {}
-        """For each file that is read from the disk, the sources that it was filled for."""
+        """For each file that is read from the disk, the `_label` that it was filled under."""
         self._served: dict[tuple[WeakFile, Extent], None] = {}
 
     def add(self, file: WeakFile) -> None:
@@ -44,6 +46,21 @@ class WeakFiles:
             self._files.append(file)
             if self._filling:
                 self._begin_filling([file])
+
+    def all_open(self, versions: str) -> None:
+        """Start afresh if any file of these sources, weak or not, has changed since their fill.
+
+        A shard that shows a new version means that the others may hide one.
+        """
+        with self._lock:
+            self._versions = versions
+            if self._filling:
+                for file in self._files:
+                    file.extents.entry.relabel(self._label)
+                return
+            labels = {file.extents.entry.filled_for() or b"" for file in self._files}
+        if any(it.startswith(self._key.encode()) for it in labels - {self._label.encode()}):
+            self.refill(self._files[0])
 
     def will_read(self, file: WeakFile, offset: int, stop: int) -> None:
         """Start afresh now if the disk lacks a range, while none of its tensors has been used."""
@@ -81,6 +98,10 @@ class WeakFiles:
                     self._store.job.abort(error)  # Before another reader delivers new bytes.
                     raise
 
+    @property
+    def _label(self) -> str:
+        return self._key + self._versions
+
     def _is_of_one_fill(self, file: WeakFile) -> bool:
         if file not in self._fills:
             self._fills[file] = file.extents.entry.filled_for()
@@ -98,7 +119,7 @@ class WeakFiles:
             if stale:
                 store.restart(entry)
                 file.keep_head()
-            store.begin_filling(entry, self._key)
+            store.begin_filling(entry, self._label)
         return stale
 
     def _confirm_served(self) -> None:

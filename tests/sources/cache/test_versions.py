@@ -203,3 +203,27 @@ def test_a_mistyped_name_costs_the_cache_nothing(load, either, tmp_path):
         fetched(either)
         assert_identical(load(url), tensors)
         assert fetched(either) <= most
+
+
+def publish_pair(number, folder, first_bytes):
+    """The first shard shows which version it is, and the second does not."""
+    shards = {"first": torch.full((first_bytes // 4,), float(number))}
+    shards["second"] = torch.cat([torch.zeros(PROBE_BYTES), torch.full((8,), float(number))])
+    folder.mkdir(exist_ok=True)
+    for name, tensor in shards.items():
+        write({name: tensor}, folder / f"{name}.safetensors")
+    index = {"weight_map": {name: f"{name}.safetensors" for name in shards}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    for file in folder.iterdir():
+        os.utime(file, (1, 1))
+    return shards
+
+
+@pytest.mark.parametrize("first_bytes", [64, 4 * PROBE_BYTES], ids=["small", "rolled back"])
+def test_a_shard_that_shows_a_change_is_not_joined_with_one_that_hides_it(
+    load, nginx, tmp_path, first_bytes
+):
+    url = f"{nginx.url}/{(tmp_path / 'm').relative_to(nginx.root)}"
+    for number in (1, 2, 1):
+        expected = publish_pair(number, tmp_path / "m", first_bytes)
+        assert_identical(load(url), expected)
