@@ -22,16 +22,17 @@ def doubt(entry: CacheEntry, ranges: Sequence[tuple[int, int]]) -> None:
                 file.write(b"".join(b"%d %d\n" % span for span in ranges))
 
 
-def settle_doubts(extents: Extents, open_origin: Callable[[], Source]) -> None:
-    """Fetch the doubted extents again, and start the entry afresh if any of them differs."""
+def settle_doubts(extents: Extents, open_origin: Callable[[], Source]) -> bool:
+    """Fetch any doubted extents again, and start afresh if one differs. False if there is none."""
     entry, path = extents.entry, extents.entry.folder / "doubted"
     try:
         ranges = [map(int, line.split()) for line in path.read_bytes().splitlines()]
         doubted = {it for start, stop in ranges for it in extents.within(start, stop)}
     except FileNotFoundError:
-        return
+        return False
     except (OSError, ValueError):
-        return entry.store.restart(entry)
+        entry.store.restart(entry)
+        return True
     origin = open_origin()
     # A server without ranges would send the file once for each extent.
     if origin.sequential or not all(
@@ -41,3 +42,4 @@ def settle_doubts(extents: Extents, open_origin: Callable[[], Source]) -> None:
     else:
         with suppress(OSError):
             path.unlink()
+    return True

@@ -103,9 +103,9 @@ class Origins:
                 self._weak.refill()
             return origin
         extents = Extents(entry)
-        if source is not None:
-            settle_doubts(extents, open_origin)
+        was_doubted = source is not None and settle_doubts(extents, open_origin)
         cached = CachedSource(info, extents, open_origin, source.head if source else None)
+        cached.was_doubted = was_doubted
         self._sources.append(cached)
         weak = source.weak_version if source else entry.filled_for() is not None
         if weak and info.size > PROBE_BYTES:  # The head is always the origin's own.

@@ -41,6 +41,8 @@ class FileInfo(NamedTuple):
 
 class CachedSource(Source):
     remote = True
+    was_doubted = False
+    """Its origin may have given the same wrong bytes twice, so they need checking again."""
 
     def __init__(
         self, info: FileInfo, extents: Extents, reopen: Callable[[], Source], head: bytes | None
@@ -90,7 +92,7 @@ class CachedSource(Source):
         data = super().read(offset, nbytes)
         # Other libraries parse configs and tokenizers, after the load, where no failure is seen.
         is_json = self.name.endswith(".json") and nbytes == self.size <= _LONGEST_JSON
-        if is_json and self.missed_bytes.value > missed:
+        if is_json and (self.was_doubted or self.missed_bytes.value > missed):
             try:
                 json.loads(data, object_pairs_hook=len)
             except (ValueError, RecursionError):
