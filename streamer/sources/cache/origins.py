@@ -77,6 +77,8 @@ class Origins:
 
     def remember(self) -> None:
         self._header_reads = {source: len(source.ranges) for source in self._sources}
+        answers = (self._saved if self._down else self._answers).values()
+        self._weak.all_open(key_of(sorted({key_of(it["file"]) for it in answers if "file" in it})))
         # Save nothing if a file cannot be cached: an outage would mix it with stale files.
         whole = {"file": None} not in self._answers.values()
         if whole and not self._down and self._answers != self._saved:
@@ -101,9 +103,9 @@ class Origins:
                 self._weak.refill()
             return origin
         extents = Extents(entry)
-        if source is not None:
-            settle_doubts(extents, open_origin)
+        was_doubted = source is not None and settle_doubts(extents, open_origin)
         cached = CachedSource(info, extents, open_origin, source.head if source else None)
+        cached.was_doubted = was_doubted
         self._sources.append(cached)
         weak = source.weak_version if source else entry.filled_for() is not None
         if weak and info.size > PROBE_BYTES:  # The head is always the origin's own.

@@ -26,7 +26,7 @@ from typing import NamedTuple
 from streamer.devices.memory import map_private
 from streamer.runtime.claims import HEADROOM, Claim, spare_memory
 from streamer.runtime.job import Job
-from streamer.sources.kernel import is_in_memory, is_scarce
+from streamer.sources.local.kernel import is_in_memory, is_scarce
 from streamer.units import KiB, MiB, format_size
 
 FORMAT = "v1"
@@ -293,6 +293,12 @@ class CacheEntry:
         with suppress(OSError):
             return (self.folder / "filler").read_bytes()
         return None
+
+    def relabel(self, key: str) -> None:
+        """Replace the key that `begin_filling` recorded by another of its length."""
+        if self.usable:
+            with self.store.best_effort(), open(self.folder / "filler", "r+b") as file:
+                file.write(key.encode())
 
     def reserve(self, nbytes: int) -> bool:
         """Claim space for `nbytes` more. False if they may not be written."""
