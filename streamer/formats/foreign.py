@@ -7,7 +7,9 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+from streamer.errors import quote, quote_all
 from streamer.sources.base import is_web_page
+from streamer.sources.layouts import WEIGHT_SUFFIXES
 
 
 class Kind(NamedTuple):
@@ -24,6 +26,7 @@ _EXPORT = "use the model's safetensors, or export them with the library that wro
 _FOLDER = "name the model's folder, or its file of weights"
 _FETCH = "check the URL and credentials that fetched it"
 _UNPACK = "unpack it, and name what comes out"
+_SAVE = "and save its state_dict() with streamer.save"
 _JOIN = "join them with the trainer's own converter, or give each rank its own file"
 
 RANK_PIECES = Kind(
@@ -72,9 +75,6 @@ _BY_BYTES = {
         "unpack it, or if it is in torch's first format (as torchvision's oldest weights are), "
         "load it with torch and save it again",
     ),
-    rb"PK\x03\x04.{26}[ -~]*\.npy": Kind("an archive of NumPy arrays", _EXPORT),
-    rb"PK\x03\x04.*keras_version": Kind("a Keras model", _EXPORT),
-    rb"PK(\x03\x04(?!.*/data\.pkl)|\x05\x06)": Kind("a zip archive", _UNPACK),
     rb"\x1f\x8b": Kind("compressed with gzip", _UNPACK),
     rb"\x28\xb5\x2f\xfd": Kind("compressed with zstd", _UNPACK),
     rb"\xfd7zXZ": Kind("compressed with xz", _UNPACK),
@@ -117,6 +117,22 @@ _BY_NAME = {
     _UNFINISHED_NAME: _UNFINISHED,
 }
 
+# Zip archives, by how the name of one of their members ends.
+_BY_ZIP_MEMBER = {
+    "/constants.pkl": Kind("a TorchScript program", "save its state_dict() instead"),
+    "/archive_format": Kind(
+        "a torch.export program (.pt2)", f"open it with torch.export.load, {_SAVE}"
+    ),
+    "/serialized_exported_program.json": Kind(
+        "a torch.export program", f"use torch.export.load, {_SAVE}"
+    ),
+    "/.data/extern_modules": Kind(
+        "a torch.package", f"open it with torch's PackageImporter, {_SAVE}"
+    ),
+    "/model.weights.h5": Kind("a Keras model (.keras)", _EXPORT),
+    "/saved_model.pb": Kind("a zip of a TensorFlow SavedModel", _EXPORT),
+}
+
 # Files that a format reads, though their tensors may not be the model's.
 _DOUBTFUL = {_UNFINISHED_NAME: _UNFINISHED, r".*zero_pp_rank_\w+_states\.pt": _ZERO}
 
@@ -144,9 +160,44 @@ def identify(name: str, head: bytes) -> Kind | None:
     """What a file is, by its first bytes or, failing that, by its name."""
     if is_web_page(head):
         return _PAGE
+    if head.startswith((b"PK\3\4", b"PK\5\6")):
+        return identify_zip(_first_members(head))
     start = head[:4096].removeprefix(b"\xef\xbb\xbf")
     kinds = (kind for pattern, kind in _BY_BYTES.items() if re.match(pattern, start, re.DOTALL))
     return next(kinds, None) or _named(_BY_NAME, name)
+
+
+def identify_zip(members: Collection[bytes]) -> Kind:
+    """What a zip archive that is not a torch checkpoint is, by the names of its members."""
+    names = [name.decode(errors="replace") for name in members if not name.endswith(b"/")]
+    for ending, kind in _BY_ZIP_MEMBER.items():
+        if any(f"/{name}".endswith(ending) for name in names):
+            return kind
+    if names and all(name.endswith(".npy") for name in names):
+        return Kind(
+            "a NumPy archive (.npz)",
+            "read it with numpy.load, and save its arrays as tensors with streamer.save",
+        )
+    if weights := [name for name in names if name.endswith((*WEIGHT_SUFFIXES, ".distcp"))]:
+        return Kind(f"a zip archive of a model's folder, with {quote_all(weights, 3)}", _UNPACK)
+    pickles = [name for name in names if f"/{name}".endswith("/data.pkl")]
+    if len(pickles) == 1:
+        return Kind(
+            f"a torch checkpoint that was unpacked and zipped again, with {quote(pickles[0])} at "
+            "the wrong depth",
+            "zip it so that one top folder holds data.pkl",
+        )
+    return Kind(
+        f"a zip archive of {quote_all(names, 3) or 'no files'}, with {len(pickles)} data.pkl "
+        "records, and a torch checkpoint has one",
+        _UNPACK,
+    )
+
+
+def _first_members(head: bytes) -> list[bytes]:
+    """The names in the local headers that a zip archive's first bytes hold."""
+    headers = re.finditer(rb"PK\x03\x04.{22}(..)..", head, re.DOTALL)
+    return [head[it.end() : it.end() + int.from_bytes(it[1], "little")] for it in headers]
 
 
 def doubt_about(name: str) -> Kind | None:

@@ -98,19 +98,18 @@ def test_a_side_file(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "member, content, message",
+    "member, message",
     [
-        ("w.npy", "", "NumPy arrays"),
-        ("metadata.json", '{"keras_version": "3"}', "Keras model"),
-        ("model.safetensors", "", "zip archive; unpack"),
+        ("w.npy", "NumPy archive"),
+        ("model.weights.h5", "Keras model"),
+        ("model.safetensors", "zip archive of a model's folder.*; unpack"),
     ],
 )
-def test_a_zip_that_is_not_torchs(tmp_path, member, content, message):
+def test_a_zip_that_is_not_torchs(tmp_path, member, message):
     with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
-        archive.writestr(member, content)
+        archive.writestr(member, "")
     refusal(tmp_path, NotFoundError, message)
-    with pytest.raises(FormatError, match="zip archive"):
-        streamer.load(tmp_path / "m.zip")
+    refusal(tmp_path / "m.zip", FormatError, message)
 
 
 def test_an_unpacked_torch_file(tmp_path):

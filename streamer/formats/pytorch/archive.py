@@ -11,14 +11,13 @@ from functools import partial
 from operator import attrgetter
 
 from streamer.errors import FormatError, quote
-from streamer.formats import parsing
+from streamer.formats import foreign, parsing
 from streamer.formats.decoded import DecodedSource, Frame
 from streamer.formats.parsing import MAX_TENSORS, Cursor, read_spans, require_limit, take
 from streamer.runtime.job import Job
 from streamer.sources.base import Reader, Source
 from streamer.units import PAGE, KiB, MiB, align
 
-from .other_zips import checkpoint_folder
 from .tree import invalid
 
 MAGIC = b"PK\3\4"
@@ -63,7 +62,7 @@ def read_members(job: Job, source: Source) -> tuple[bytes, dict[bytes, ZipMember
         members = sorted(_parse_members(job, source, table, count), key=attrgetter("header"))
     except struct.error:
         raise invalid(source, "its zip directory is damaged") from None
-    folder = checkpoint_folder(source, [member.name for member in members])
+    folder = _checkpoint_folder(source, [member.name for member in members])
     ends = [*(member.header for member in members[1:]), offset][: len(members)]
     for member, end in zip(members, ends, strict=True):
         _require_readable(member)
@@ -75,6 +74,15 @@ def read_members(job: Job, source: Source) -> tuple[bytes, dict[bytes, ZipMember
     if len(by_name := {member.name: member for member in members}) < len(members):
         raise invalid(source, "two of its records have one name")
     return folder, by_name
+
+
+def _checkpoint_folder(source: Source, names: Sequence[bytes]) -> bytes:
+    """The top folder that holds the pickle. For any other zip, raises an error that names it."""
+    pickles = [name for name in names if name.endswith(b"/data.pkl") and name.count(b"/") == 1]
+    folder = pickles[0].removesuffix(b"data.pkl") if len(pickles) == 1 else None
+    if folder is None or folder + b"constants.pkl" in names:
+        raise FormatError(f"{source.name} is {foreign.identify_zip(names)}")
+    return folder
 
 
 def _parse_end(source: Source, tail: bytes, start: int) -> tuple[int, int, int]:
