@@ -84,13 +84,20 @@ _BY_BYTES = {
     rb"Rar!": Kind("a RAR archive", _UNPACK),
     rb"GGUF": Kind("a GGUF file, which is not supported", "use the model's safetensors"),
     rb"lmgg|fmgg|tjgg": Kind("a GGML file, which is not supported", "use the model's safetensors"),
+    rb"MZqFpD": Kind("a llamafile, which is not supported", "use the model's safetensors"),
+    rb"ftrt|ptrt": Kind("a TensorRT engine", "use the safetensors that it was built from"),
+    rb".\0\0\0.\0\w+Spec\0": Kind(
+        "a CTranslate2 model, as faster-whisper uses", "use the model that it was converted from"
+    ),
+    rb"\x89PNG|\xff\xd8\xff": Kind("an image", _FOLDER, False),
+    rb"\n.{1,3}\n.[\w/]+\x12.(Placeholder|Const)": Kind("a frozen TensorFlow graph", _EXPORT),
     rb"\x89HDF": Kind("an HDF5 file, such as Keras writes", _EXPORT),
     rb"\x93NUMPY": Kind("a NumPy array", "read it with numpy.load, and save it as safetensors"),
     rb"....TFL3": Kind("a TensorFlow Lite model", _EXPORT),
     rb"....ET\d\d": Kind("an ExecuTorch program", _EXPORT),
     rb"PAR1|ARROW1": Kind("a Parquet or Arrow table", _FOLDER, False),
     rb"\x08\x01\x12|model_checkpoint_path:": _TENSORFLOW,
-    rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": Kind("an ONNX model", _EXPORT),
+    rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": Kind("a Core ML or ONNX model", _EXPORT),
     rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9].*[\xc7-\xc9].{1,4}\x01\x93": Kind(
         "a Flax checkpoint, in msgpack", _EXPORT
     ),

@@ -46,6 +46,10 @@ FILES = {
     "m.npy": (written(lambda file: np.save(file, np.ones(3))), "NumPy array.*numpy.load"),
     "m.onnx": (b"\x08\x0a\x12\x07pytorch" + NOISE, "ONNX model.*export"),
     "m.onnx_data": (NOISE, "data of an ONNX model"),
+    "m.llamafile": (b"MZqFpD='\n" + NOISE, "llamafile.*safetensors"),
+    "m.engine": (b"ftrt" + NOISE, "TensorRT engine"),
+    "model.bin": (b"\6\0\0\0\x0c\0WhisperSpec\0" + NOISE, "CTranslate2"),
+    "frozen.pb": (b"\n\x2a\n\5input\x12\x0bPlaceholder" + NOISE, "frozen TensorFlow graph"),
     "m.tflite": (b"\x1c\0\0\0TFL3" + NOISE, "TensorFlow Lite"),
     "m.gguf": (b"GGUF\3\0\0\0" + NOISE, "GGUF.*safetensors"),
     "ggml-base.bin": (b"lmgg" + NOISE, "GGML.*safetensors"),
@@ -70,6 +74,7 @@ FILES = {
 }
 SIDE_FILES = {
     "config.json": (b'{"model_type": "llama"}', "model's config; name the model's folder"),
+    "sample.png": (b"\x89PNG\r\n" + NOISE, "an image; name the model's folder"),
     "tokenizer.json": (b'{"version": "1.0", "added_tokens": []}', "tokenizer's file; name"),
     "tokenizer.model": (b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02", "SentencePiece tokenizer; name"),
 }
