@@ -108,9 +108,9 @@ class Matcher:
         def make(kind: str, *arguments: Any) -> object:
             if kind == "tensor":
                 return Slot(targets[arguments[0]])
-            return (
-                getattr(torch, *arguments) if kind == "dtype" else getattr(torch, kind)(*arguments)
-            )
+            if kind == "constant":
+                return getattr(torch, *arguments)
+            return getattr(torch, kind)(*arguments)
 
         spec = self.options.spec
         for stored, build in index.plain_values.items():

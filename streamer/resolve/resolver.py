@@ -165,11 +165,14 @@ def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: OpenFile) -> 
 def _follow(job: Job, at: Source, weight_map: dict[str, str], shards: dict[str, Index]) -> Index:
     """Take each tensor from the shard that the index names, and from no other."""
     parts, left = [], list[str]()
+    weight_map = _with_extra_state(weight_map, shards)
     for shard, part in shards.items():
         entries = [entry for entry in part.entries if weight_map.get(entry.name) == shard]
         unchecked = [entry for entry in part.unchecked if weight_map.get(entry.name) == shard]
         unreadable = {k: why for k, why in part.unreadable.items() if weight_map.get(k) == shard}
-        parts.append(replace(part, entries=entries, unchecked=unchecked, unreadable=unreadable))
+        values = {k: it for k, it in part.plain_values.items() if weight_map.get(k, shard) == shard}
+        part_taken = replace(part, entries=entries, unchecked=unchecked, unreadable=unreadable)
+        parts.append(replace(part_taken, plain_values=values))
         left += [entry.name for entry in part.entries if entry.name not in weight_map]
         left += [name for name in part.unreadable if name not in weight_map]
     index = _merge(parts)
@@ -181,6 +184,18 @@ def _follow(job: Job, at: Source, weight_map: dict[str, str], shards: dict[str, 
             f"{quote_all(left, 3)}; to load them, list them there"
         )
     return replace(index, files=[at, *index.files])
+
+
+def _with_extra_state(weight_map: dict[str, str], shards: dict[str, Index]) -> dict[str, str]:
+    """Add the tensors within extra state, which an index lists as one value."""
+    within = {}
+    for shard, part in shards.items():
+        if part.plain_values:
+            for name in (*(entry.name for entry in part.entries), *part.unreadable):
+                owner, mark, _ = name.partition("_extra_state.")
+                if mark and weight_map.get(f"{owner}_extra_state") == shard:
+                    within[name] = shard
+    return within | weight_map if within else weight_map
 
 
 def _lacking(at: Source, weight_map: dict[str, str], index: Index) -> dict[str, str]:

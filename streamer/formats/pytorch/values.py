@@ -1,5 +1,6 @@
 """Plain Python values from a pickle's records, for a module's extra state."""
 
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,16 +10,18 @@ from streamer.errors import FormatError, quote
 from streamer.formats.parsing import MAX_NESTING, past_limit
 from streamer.sources.base import Source
 
-from .objects import ORDERED_DICT, SET, Node, Storage, Tensor
+from .objects import ORDERED_DICT, SET, Global, Node, Storage, Tensor
+from .vocabulary import QUANTIZATION_NAMES
 
+_LAYOUTS = r"torch\.(strided|jagged|sparse_(coo|[cb]s[rc]))"
 _DICTS: dict[str, Any] = {"": dict, ORDERED_DICT: OrderedDict, "collections.Counter": Counter}
 
 
 def plain_value(source: Source, root: object, name: str, budget: int, make: Any) -> Any:
     """Build `root`, which lies at `name` in the file, in at most `budget` steps.
 
-    `make(kind, *arguments)` builds what needs torch: a "tensor" or a "dtype" from its name, and a
-    "Size" or a "device" from its arguments.
+    `make(kind, *arguments)` builds what needs torch: a "tensor" or a "constant" (such as a dtype)
+    from its name, and a "Size" or a "device" from its arguments.
     """
     spent = 0
 
@@ -33,7 +36,9 @@ def plain_value(source: Source, root: object, name: str, budget: int, make: Any)
         if isinstance(value, Tensor | Storage):
             return make("tensor", path)
         if isinstance(value, DType):
-            return make("dtype", value.name)
+            return make("constant", value.name)
+        if isinstance(value, Global) and value.name in QUANTIZATION_NAMES:
+            return make("constant", value.name.removeprefix("torch."))
         if value is None or isinstance(value, int | float | str | bytes):
             return value
         items = [
@@ -93,6 +98,8 @@ def _called(kind: str, arguments: tuple[Any, ...], make: Callable[..., object]) 
             return frozenset(*arguments)
         case "torch.Size" | "torch.device", _:
             return make(kind.removeprefix("torch."), *arguments)
+        case "torch.serialization._get_layout", (str(name),) if re.fullmatch(_LAYOUTS, name):
+            return make("constant", name.removeprefix("torch."))
         case _ if kind == SET:
             return set(*arguments)
     raise TypeError

@@ -91,14 +91,17 @@ _UNREADABLE = {
     ),
 }
 _SCHEMES = ("tensor_affine", "tensor_symmetric", "channel_affine", "channel_symmetric")
+QUANTIZATION_NAMES = {
+    *(f"torch.{name.lower()}" for name in _QUANTIZED),
+    *(f"torch.per_{scheme}" for scheme in (*_SCHEMES, "channel_affine_float_qparams")),
+}
 _ALLOWED = {
     *(*_STORAGE_DTYPES, *_NEW_STORAGES, *_TENSOR_CLASSES, *_FROM_TYPE, *_TENSOR_FIELDS),
     *(*_PARAMETERS, *_DICTS, _FROM_CPU, _WRAPPER, "collections.defaultdict", "_codecs.encode"),
     *(f"{_REBUILD}{kind}" for kind in ("sparse_tensor", "qtensor", "nested_tensor")),
     *(f"{_REBUILD}{kind}" for kind in ("meta_tensor_no_storage", "device_tensor_from_numpy")),
     *("torch.Size", "torch.device", "torch.serialization._get_layout"),
-    *(f"torch.{name.lower()}" for name in _QUANTIZED),
-    *(f"torch.per_{scheme}" for scheme in (*_SCHEMES, "channel_affine_float_qparams")),
+    *QUANTIZATION_NAMES,
     *(f"builtins.{name}" for name in ("set", "frozenset", "bytearray", "bytes", "complex")),
     *("builtins.dict", "builtins.list"),
 }
