@@ -167,7 +167,7 @@ def _by_names(
 def _by_bytes(job: Job, folder: Location, names: list[str], variant: str | None) -> list[File]:
     """The one file of weights in a folder where no name is that of weights."""
     files = [] if foreign.identify_folder(names) else [it for it in names if it[-1] != "/"]
-    left = find_leftovers(job, folder, files, (), variant)
+    left = find_leftovers(job, folder, files)
     if list(left.weights.values()) == [READABLE] and not (variant or left.unknown):
         [name] = left.weights
         # With a known suffix, the naming rules have passed over it on purpose.

@@ -5,14 +5,15 @@ Names excuse what a clean folder holds, so that it costs no request. The rest go
 
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from streamer.errors import NotFoundError, StreamerError, quote, quote_all
 from streamer.formats import READABLE, foreign, kind_of
+from streamer.formats.index import Index
 from streamer.runtime.job import Job
 from streamer.sources import layouts
-from streamer.sources.base import Location, OutageError
+from streamer.sources.base import Location, OutageError, Source
 
 MOST_LOOKS = 32
 """How many files are opened, and subfolders listed, to account for one folder."""
@@ -25,12 +26,13 @@ _SIDE_FILE = re.compile(
     r"|.*(token|spiece|sentencepiece|spm|bpe).*\.model(\.v\w+)?|(openvino_\w*)?tokenizer\.bin"
     # A trainer's own files.
     r"|latest|events\.out\..*|.*optim_states\.pt"
-    r"|(training_args|optim(izer)?|(lr_)?scheduler|scaler|sampler|rng|random|trainer"
-    r"|custom_checkpoint)([_.-]?(\d+|states?|dict|rank|world_size|of))*+\.[a-z.]+"
+    r"|(training_args|optim(izer)?|(lr_)?scheduler|rng|random|trainer|custom_checkpoint"
+    r"|(scaler|sampler|dl)(?!.*\.safetensors$))"
+    r"([_.-]?(\d+|states?|dict|rank|world_size|of))*+\.[a-z.]+"
 )
 _SIDE_FOLDER = re.compile(
-    r"(\..*|__pycache__|assets|docs?|examples?|figures?|images?|imgs?|media|scripts"
-    r"|tokenizer(_\d)?|scheduler|feature_extractor|additional_chat_templates|\d+_(pooling|normalize)"
+    r"(\..*|__pycache__|docs?|examples?|figures?|images?|imgs?|media|scripts"
+    r"|scheduler|feature_extractor|additional_chat_templates|\d+_(pooling|normalize)"
     # A trainer's own, and other layouts, variants and formats of the model.
     r"|runs|logs?|wandb|(last-)?checkpoints?([_-]?\d+)?|global_step\d+|(optimizer|.*_fsdp)_\d+"
     r"|original|sharded|metal|(fp|bf)\d+|onnx|openvino|coreml|gguf|.*\.mlpackage)/"
@@ -42,6 +44,10 @@ _EXPORT = re.compile(
 # What may differ between the names of the same weights.
 _ALIAS = re.compile(r"^consolidated(\.\d+)?$|(pytorch|tf|flax|rust)_model(_fsdp)?")
 _TAG = re.compile(r"[._-]((fp|bf)\d+|(non_)?ema|[0-9a-f]{8})$")  # `save` adds the last to shards.
+# Variants that are plainly the same model. Others may be parts, like `model.vision.safetensors`.
+_PRECISION = re.compile(r"(?i)(fp|bf|b?float|u?int|nf|q)\d\w*|(non?[_-])?ema")
+_HEADER_KEY = re.compile(rb'"([^"]+)"\s*:\s*\{')
+_BROKEN = foreign.Kind("named as weights, but is empty or in no known format", "fetch it again")
 
 
 class Leftovers(NamedTuple):
@@ -52,7 +58,12 @@ class Leftovers(NamedTuple):
 
 
 def find_leftovers(
-    job: Job, folder: Location, names: Iterable[str], read: Collection[str], variant: str | None
+    job: Job,
+    folder: Location,
+    names: Iterable[str],
+    read: Collection[str] = (),
+    variant: str | None = None,
+    loaded: Sequence[Index] = (),
 ) -> Leftovers:
     """The weights among a folder's `names`, and under them, besides those in the paths `read`."""
     excused = _excuses(read, variant)
@@ -69,7 +80,7 @@ def find_leftovers(
             if path.endswith("/"):
                 inside = (path + name for name in folder.child(path[:-1]).children() or ())
                 waiting += sorted((it for it in inside if not excused(it)), key=_urgency)
-            elif (kind := kind_of(folder.child(path).open())) and kind.weights:
+            elif kind := _weights_in(folder.child(path).open(), path, loaded):
                 found.weights[path] = kind
                 told.add(top)
         except StreamerError as error:  # A file that is not wanted must not fail the load.
@@ -82,9 +93,14 @@ def find_leftovers(
 
 
 def warn_of_leftovers(
-    job: Job, folder: Location, names: Collection[str], read: Collection[str], variant: str | None
+    job: Job,
+    folder: Location,
+    names: Collection[str],
+    read: Collection[str],
+    variant: str | None,
+    loaded: Sequence[Index],
 ) -> None:
-    weights, unknown = find_leftovers(job, folder, names, read, variant)
+    weights, unknown = find_leftovers(job, folder, names, read, variant, loaded)
     # Name a subfolder, not its file, which may be one shard of many.
     readable = [re.sub(r"/[^/]*$", "/", it) for it, kind in weights.items() if kind is READABLE]
     if readable:
@@ -110,6 +126,26 @@ def warn_of_leftovers(
         )
 
 
+def _weights_in(file: Source, path: str, loaded: Sequence[Index]) -> foreign.Kind | None:
+    """`None` if the file holds no weights, or is a variant of the tensors in `loaded`."""
+    kind = kind_of(file)
+    if kind is READABLE and _may_be_a_part(path):
+        held = {key.decode(errors="replace") for key in _HEADER_KEY.findall(file.head)}
+        if any(entry.name in held for index in loaded for entry in index.entries):
+            return None
+    if path.endswith(".safetensors"):  # Whatever it holds, it stands in for weights.
+        return kind or _BROKEN
+    return kind if kind and kind.weights else None
+
+
+def _may_be_a_part(path: str) -> bool:
+    """Whether only its tensors' names can tell a variant of a model from a part of it."""
+    group = layouts.group_of(path, None)
+    if group is None or group.is_index or group.shards or group.suffix != ".safetensors":
+        return False
+    return "/" not in path and bool(group.variant and not _PRECISION.fullmatch(group.variant))
+
+
 def _excuses(read: Collection[str], variant: str | None) -> Callable[[str], bool]:
     """Whether a path needs no look: it is read, is a side file, or repeats what is read."""
     files = [path.rpartition("/")[2] for path in read]
@@ -127,7 +163,7 @@ def _excuses(read: Collection[str], variant: str | None) -> Callable[[str], bool
         group = layouts.group_of(path, variant)
         if "/" in path or (group and group.shards and group in groups):
             return False  # A subfolder has its own model, and an index may have missed a shard.
-        return _model_of(path, variant) in models
+        return _model_of(path, variant) in models and not _may_be_a_part(path)
 
     return excused
 

@@ -98,12 +98,12 @@ def _account_for(job: Job, folders: list[Found], parts: list[Index], variant: st
         prefix = folder.name.rstrip("/") + "/"
         read = {name.removeprefix(prefix).lstrip("/") for name in opened if name.startswith(prefix)}
         if empty.issuperset(file.location.name for file in files):
-            left = find_leftovers(job, folder, names, read, variant)
+            left = find_leftovers(job, folder, [name for name in names if name not in read])
             raise FormatError(
                 f"{folder.name} gives no tensors, since {quote_all(sorted(read))} has none: "
                 f"{explain_no_weights(names, left)}"
             )
-        warn_of_leftovers(job, folder, names, read, variant)
+        warn_of_leftovers(job, folder, names, read, variant, parts)
 
 
 def _open_siblings(job: Job, at: Location, paths: Sequence[str]) -> dict[str, OpenFile]:

@@ -17,6 +17,7 @@ MAIN, MORE = {"main": torch.arange(3.0)}, {"more": torch.arange(5.0)}
 CLEAN = """config.json generation_config.json tokenizer.json tokenizer.model spiece.model merges.txt
 README.md LICENSE NOTICE .gitattributes chat_template.jinja modeling.py figure.PNG tokenizer.bin
 training_args.bin optimizer.pt scheduler.pt rng_state_0.pth random_states_3.pkl latest
+sampler.bin scaler.pt dl_state_dict.bin model.non_ema.safetensors
 events.out.tfevents.17.host checkpoint-500/model.safetensors runs/a/b 1_Pooling/config.json
 pytorch_model.bin model.fp16.safetensors consolidated.safetensors consolidated.00.pth tf_model.h5
 pytorch_model-00001-of-00002.bin flax_model.msgpack rust_model.ot model-Q4_K_M.gguf onnx/model.onnx
@@ -56,6 +57,10 @@ def test_a_clean_folder_costs_no_look_and_no_word(tmp_path, looks):
         ("llama-3.1.safetensors", "llama-3.2.ckpt"),
         ("adapter_model.safetensors", "base.safetensors"),
         ("model.safetensors", "mtp.safetensors"),
+        ("model.safetensors", "model.vision.safetensors"),
+        ("model.safetensors", "sampler.safetensors"),
+        ("model.safetensors", "tokenizer/model.safetensors"),
+        ("model.safetensors", "assets/voice.pt"),
         ("model.safetensors", "sampler_head.safetensors"),
         ("model.safetensors", "tokenizer.safetensors"),
         ("model.safetensors", "2_Dense/model.safetensors"),
@@ -95,11 +100,14 @@ def test_a_shard_that_the_index_misses(tmp_path):
     [
         ("flux.gguf", b"GGUF\3" + bytes(20), r"'flux\.gguf' is a GGUF file"),
         ("clip.pt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("vae/model.safetensors", b"", "empty or in no known format; fetch it again"),
+        ("vae/model.safetensors", b"<!DOCTYPE html><title>Sign in</title>", "an HTML page"),
         ("ae.safetensors.aria2", b"\0\1", "download is unfinished"),
     ],
 )
 def test_weights_that_cannot_be_read_are_named_too(tmp_path, name, content, message):
     write(MAIN, tmp_path / "ae.safetensors")
+    (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_bytes(content)
     with pytest.warns(StreamerWarning, match=message):
         assert_identical(streamer.load(tmp_path), MAIN)
@@ -149,3 +157,16 @@ def test_a_folder_never_gives_no_tensors(tmp_path, call):
     write(MAIN, tmp_path / "flux.sft")
     with pytest.raises(FormatError, match=r"there are weights in 'flux\.sft'"):
         call(tmp_path)
+
+
+def test_a_variant_of_any_name_needs_no_word(tmp_path):
+    write(MAIN, tmp_path / "model.safetensors")
+    write({"main": torch.ones(3)}, tmp_path / "model.v2.safetensors")
+    assert_identical(streamer.load(tmp_path), MAIN)
+
+
+def test_an_empty_file_points_to_the_other_format(tmp_path):
+    write({}, tmp_path / "model.safetensors")
+    torch.save(MAIN, tmp_path / "pytorch_model.bin")
+    with pytest.raises(FormatError, match=r"there are weights in 'pytorch_model\.bin'"):
+        streamer.load(tmp_path)
