@@ -107,7 +107,8 @@ _BY_BYTES = {
         "a plain pickle, which is never run",
         "if you trust it, read it with pickle, and save its tensors with torch.save",
     ),
-    rb"\x80[\x02-\x05]": Kind("a plain pickle, which is never run", _FOLDER, False),
+    # Not one that starts with a long integer, as a torch file does that is cut within its magic.
+    rb"\x80[\x02-\x05][^\x8a]": Kind("a plain pickle, which is never run", _FOLDER, False),
     rb"\0{10,}\Z": Kind(
         "only zeros at its start, as a download or a copy is before it is written",
         "let that finish, or fetch it again",
