@@ -96,7 +96,8 @@ async def gather_folder(job: Job, source: str, root: Path) -> Path:
         locator = Locator(job, [source], "side files")
         folder = await job.run(lambda: _folder_of(locator.locate(source)))
         if isinstance(folder, LocalLocation):
-            _require_config(folder, await job.run(_list, folder) or [])
+            listed = await job.run(_list, folder)
+            _require_config(folder, listed or [])
             return Path(folder.name)
         name = _folder_name(folder, source)
         # A job reads one commit of the Hub, but the disk cache asks through a job of its own.

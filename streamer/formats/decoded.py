@@ -39,14 +39,22 @@ class DecodedSource(Source):
         self._job, self._base, self._frames = job, base, frames
         self.name, self.size, self.version = base.name, size, base.version
         self.remote, self.sequential = base.remote, base.sequential
+        self.weak_version = base.weak_version
 
     def reader(self, offset: int, nbytes: int) -> Reader:
         return _DecodedReader(self._decoded(offset, offset + nbytes))
 
+    def will_read(self, offset: int, nbytes: int) -> None:
+        if frames := self._frames_in(offset, offset + nbytes):
+            start = frames[0].offset
+            self._base.will_read(start, frames[-1].offset + frames[-1].stored - start)
+
+    def _frames_in(self, start: int, stop: int) -> Sequence[Frame]:
+        first = bisect_right(self._frames, start, key=lambda it: it.start + it.size)
+        return self._frames[first : bisect_left(self._frames, stop, key=lambda it: it.start)]
+
     def _decoded(self, position: int, stop: int) -> Generator[memoryview, None, None]:
-        first = bisect_right(self._frames, position, key=lambda it: it.start + it.size)
-        last = bisect_left(self._frames, stop, key=lambda it: it.start)
-        if frames := self._frames[first:last]:
+        if frames := self._frames_in(position, stop):
             offset, end = frames[0].offset, frames[-1].offset + frames[-1].stored
             with self._base.reader(offset, end - offset) as reader:
                 for frame in frames:

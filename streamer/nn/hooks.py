@@ -84,7 +84,7 @@ def rehearse(
             key = f"{prefix}_extra_state"
             vars(owner)["set_extra_state"] = partial(result.extra_state.__setitem__, key)
             undo.callback(vars(owner).pop, "set_extra_state")
-            owner._load_from_state_dict(state, prefix, *arguments, result.errors)  # type: ignore[no-untyped-call]
+            owner._load_from_state_dict(state, prefix, *arguments, result.errors)
         result.unexpected |= {key: state.get(key) for key in unexpected}
         for attribute, held in [*owner._parameters.items(), *owner._buffers.items()]:
             given = state.get(prefix + attribute)

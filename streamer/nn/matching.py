@@ -117,7 +117,7 @@ class Matcher:
             included = spec.include is None or _matches(stored, spec.include)
             if stored.endswith("_extra_state") and included and not _matches(stored, spec.exclude):
                 name = self._name_for(stored)
-                if name in self.extra_state:
+                if name is not None and name in self.extra_state:
                     found.extra_state[name] = build(make)
         used = {slot.target.entry.name for slot in slots_of(found.extra_state)}
         found.named = {n: it for n, it in found.named.items() if it.entry.name not in used}
@@ -286,7 +286,7 @@ def _obsolete_names(module: nn.Module, weights: Sequence[Weight]) -> Callable[[s
 
 def _versions(index: Index, named: Mapping[str, Target]) -> dict[str, Any]:
     """The `_metadata` of the checkpoint's state dicts, by the module's names for its parts."""
-    stored = {}
+    stored: dict[str, Any] = {}
     for name, build in index.plain_values.items():
         if name.endswith("_metadata") and isinstance(table := build(lambda *_: None), dict):
             prefix = name.removesuffix("_metadata")

@@ -47,7 +47,7 @@ def load_model(
     # Each read names its dtype, so this is only for a daemon, which would narrow the scales too.
     cast = options["dtype"] if builder and not builder.quantised else None
     has_transform = options["transform"] is not None
-    reading = options | {"dtype": cast, "transform": transform if has_transform else None}
+    reading = dict[str, Any](options, dtype=cast, transform=transform if has_transform else None)
     with streamer.open(**reading) as checkpoint:
         info, file = checkpoint.info, checkpoint.info.files[0]
         builder = builder or new_builder(checkpoint)
