@@ -44,6 +44,8 @@ class Claim:
 
     def __init__(self) -> None:
         self.left = 0
+        self.beyond = 0
+        """How much more it will fill than it has claimed, in memory that it expects to reuse."""
         self._unchecked = self._credit = self._pending = 0
 
     def add(self, subject: str, nbytes: int) -> None:
@@ -80,11 +82,13 @@ class Claim:
                     return
             sleep(_PAUSE_SECONDS)
 
-    def taken(self, nbytes: int, *, for_good: bool) -> None:
-        """These bytes now show as memory in use. Unless `for_good`, the claim stays as large."""
+    def taken(self, nbytes: int) -> None:
+        """These bytes now show as memory in use. The claim shrinks once nothing is `beyond` it."""
         with _lock:
             self._pending -= nbytes
-            self.left = max(0, self.left - nbytes * for_good)
+            reused = min(nbytes, self.beyond)
+            self.beyond -= reused
+            self.left = max(0, self.left - (nbytes - reused))
 
     def release(self) -> None:
         with _lock:

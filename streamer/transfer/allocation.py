@@ -55,6 +55,7 @@ def require_room(job: Job, plan: Plan, destination: Destination, claim: Claim) -
         for device, sizes in _sizes_by_device(blocks).items()
     }
     on_host = needed.pop(HOST)
+    claim.beyond = sum(block.nbytes for block in blocks if block.device.is_host) - on_host
     if destination.has_memory:
         claim.add_granted(on_host)
     else:

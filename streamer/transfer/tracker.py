@@ -72,7 +72,7 @@ class BlockTracker:
         """Count bytes that have reached their blocks, given by the blocks' numbers."""
         due, total = self._due, 0
         if self._on_host:
-            self._claim.taken(sum(map(self._host_bytes, arrivals)), for_good=not self._bounded)
+            self._claim.taken(sum(map(self._host_bytes, arrivals)))
         with self._lock:
             for filled in arrivals:
                 for number, nbytes in filled.items():
@@ -120,12 +120,15 @@ class BlockTracker:
             self._released.notify_all()
 
     def _host_bytes(self, filled: Mapping[int, int]) -> int:
-        """The fresh host memory that these stored bytes take. A cast changes their size."""
+        """The host memory that these stored bytes fill. A cast changes their size.
+
+        The caller's own tensors count too, since those from `torch.empty` have no pages yet.
+        """
         pairs = ((self._blocks[number], nbytes) for number, nbytes in filled.items() if nbytes)
         return sum(
             nbytes * block.nbytes // block.stored_bytes
             for block, nbytes in pairs
-            if block.device.is_host and block.mapping is None and not block.into
+            if block.device.is_host and block.mapping is None
         )
 
     def _in_window(self, number: int) -> bool:

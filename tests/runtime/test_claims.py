@@ -34,6 +34,21 @@ def outcome(call):
     except streamer.BudgetError:
         return "refused"
 
+def into(path, make):
+    module = torch.nn.Module()
+    for name, tensor in streamer.load(path, mmap=True).items():
+        module.register_buffer(name, make(tensor.shape, dtype=tensor.dtype))
+    return streamer.load_into(module, path) or True
+
+def nested(path):
+    def at_the_last(name, tensor):
+        seen.append(name)
+        if len(seen) == 30:
+            streamer.load(path)
+        return tensor
+    seen = []
+    return streamer.load(path, transform=at_the_last)
+
 def in_children(*calls):
     reading, writing = os.pipe()
     for call in calls:
@@ -70,6 +85,9 @@ print(json.dumps({
     "two processes": in_children(*[lambda: outcome(lambda: streamer.load(most))] * 2),
     "stream that is dropped": one(lambda: sum(1 for _ in streamer.stream(large))),
     "transform that shrinks": one(lambda: streamer.load(large, transform=lambda _, t: t[:9].clone())),
+    "into untouched tensors": one(lambda: into(large, torch.empty)),
+    "into tensors in use": one(lambda: into(most, torch.ones)),
+    "beside a load that has read all": one(lambda: nested(sparse("part", free * 2 // 5))),
     "tight fit": one(lambda: streamer.load(sparse("tight", available_memory() - 64 * MiB))),
 }))
 """  # noqa: E501
@@ -84,13 +102,29 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "case", ["identity transform", "stream that is kept", "cast that widens", "all but half a MiB"]
+    "case",
+    [
+        "identity transform",
+        "stream that is kept",
+        "cast that widens",
+        "all but half a MiB",
+        "into untouched tensors",
+    ],
 )
 def test_what_does_not_fit_is_refused(outcomes, case):
     assert outcomes[case] == ["refused"]
 
 
-@pytest.mark.parametrize("case", ["stream that is dropped", "transform that shrinks", "tight fit"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "stream that is dropped",
+        "transform that shrinks",
+        "tight fit",
+        "into tensors in use",
+        "beside a load that has read all",
+    ],
+)
 def test_what_fits_loads(outcomes, case):
     assert outcomes[case] == ["loaded"]
 
