@@ -23,6 +23,7 @@ from .model import Alias, Model, PendingRequest
 from .refreshes import Refreshes, family_of
 
 _FAILURES_KEPT = 100
+_EVICTED_AT_ONCE = 8
 
 
 class Registry:
@@ -37,7 +38,7 @@ class Registry:
         self.refreshes = Refreshes()
         self.pending_requests: list[PendingRequest] = []
         self.write_state: Callable[[Iterable[Alias]], Awaitable[None]] | None = None
-        self._cancelled_tasks: set[asyncio.Task[None]] = set()
+        self._freeing_tasks: set[asyncio.Task[None]] = set()
         self._last_write: asyncio.Task[None] | None = None
         self._write_queued = False
 
@@ -200,7 +201,21 @@ class Registry:
         event("demoted", id=model.id, bytes=allocation.nbytes)
 
     def evict(self, models: Iterable[Model]) -> None:
-        self._remove([alias for model in models for alias in self.aliases.of(model)], "evicted")
+        """All lose their names now. They are logged and freed in batches, to let probes in."""
+        lost = list(self._unname([it for model in models for it in self.aliases.of(model)]).items())
+
+        def free_batch(start: int) -> None:
+            for model, names in lost[start : start + _EVICTED_AT_ONCE]:
+                self._let_go(model, names, "evicted")
+
+        async def free_the_rest() -> None:
+            for start in range(_EVICTED_AT_ONCE, len(lost), _EVICTED_AT_ONCE):
+                free_batch(start)
+                await asyncio.sleep(0)
+
+        free_batch(0)
+        if len(lost) > _EVICTED_AT_ONCE:
+            self._await_when_freeing(asyncio.create_task(free_the_rest()))
 
     async def unload(self, name: str, *, force: bool = False) -> Alias | None:
         """Remove a name, or all the names of an id. Returns once the memory is freed."""
@@ -217,8 +232,8 @@ class Registry:
 
     async def wait_until_freed(self) -> None:
         """Wait for cancelled loads to unwind, and for unloaded memory to be freed."""
-        if self._cancelled_tasks:
-            await asyncio.wait(set(self._cancelled_tasks))
+        if self._freeing_tasks:
+            await asyncio.wait(set(self._freeing_tasks))
         await self.budget.wait_until_freed()
 
     def save(self) -> None:
@@ -301,6 +316,10 @@ class Registry:
         self._remove([*losers, holder] if holder else losers, "replaced")
 
     def _remove(self, aliases: list[Alias], why: str = "unloaded") -> None:
+        for model, lost in self._unname(aliases).items():
+            self._let_go(model, lost, why)
+
+    def _unname(self, aliases: list[Alias]) -> dict[Model, list[str]]:
         names: dict[Model, list[str]] = {}
         for alias in aliases:
             self.aliases.remove(alias)
@@ -308,20 +327,26 @@ class Registry:
             alias.ended.set()
             names.setdefault(alias.model, []).append(alias.name)
         self.save()
-        for model, lost in names.items():
-            if self.aliases.count(model):
-                for name in lost if why == "unloaded" and model.allocation else ():
-                    log_move(name, model.id, None)
-            elif model.allocation is not None:
-                self.budget.release(model.allocation)
-                event(why, id=model.id, name=lost[0], names=lost, bytes=model.info.bytes)
-            elif model.loading is not None:
-                self._cancel(model.loading.task)
+        return names
+
+    def _let_go(self, model: Model, lost: list[str], why: str) -> None:
+        """Log the names that a model has lost, and free it if they were its last."""
+        if self.aliases.count(model):
+            for name in lost if why == "unloaded" and model.allocation else ():
+                log_move(name, model.id, None)
+        elif model.allocation is not None:
+            self.budget.release(model.allocation)
+            event(why, id=model.id, name=lost[0], names=lost, bytes=model.info.bytes)
+        elif model.loading is not None:
+            self._cancel(model.loading.task)
 
     def _cancel(self, task: asyncio.Task[None]) -> None:
         task.cancel()
-        self._cancelled_tasks.add(task)
-        task.add_done_callback(self._cancelled_tasks.discard)
+        self._await_when_freeing(task)
+
+    def _await_when_freeing(self, task: asyncio.Task[None]) -> None:
+        self._freeing_tasks.add(task)
+        task.add_done_callback(self._freeing_tasks.discard)
 
 
 def log_move(name: str, old_id: str | None, new_id: str | None, level: int = logging.INFO) -> None:

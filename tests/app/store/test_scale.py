@@ -65,6 +65,23 @@ async def test_500_models_in_a_state_folder(tmp_path, monkeypatch):
     await registry.wait_until_saved()
 
 
+async def test_evicting_400_models_lets_other_requests_in(monkeypatch):
+    registry, steps = Registry(MemoryBudget(400 * 64, None, 0, None)), []
+    for number in range(400):
+        registry.budget.add(allocation := Allocation(device=HOST, nbytes=64, size=64))
+        registry.add_alias(new_model(number, allocation), f"m{number}", number)
+    monkeypatch.setattr("streamer_app.store.registry.event", lambda *_, **__: steps.append("e"))
+    registry.evict(registry.models)
+    assert registry.models == []
+    freed = asyncio.create_task(registry.wait_until_freed())
+    while not freed.done():
+        steps.append(" ")
+        await asyncio.sleep(0)
+    batches = list(map(len, "".join(steps).split()))
+    assert sum(batches) == 400 and max(batches) <= 20
+    assert registry.budget.used(HOST.name) == 0
+
+
 async def test_1000_watchers_share_each_status_and_take_turns(monkeypatch):
     registry, computed, status = Registry(MemoryBudget(0, None, 0, None)), [], Alias.status
     alias, feed = registry.add_alias(new_model(0), "m", 1), events.Events(registry)
