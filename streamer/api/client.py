@@ -27,6 +27,13 @@ class AsyncClient(DaemonClient):
     async def attach(
         self, name: str, *, device: "str | int | torch.device | None" = None, id: str | None = None
     ) -> "dict[str, torch.Tensor]":
+        """A resident model's tensors, without a copy unless `device` asks for one.
+
+        Waits if it is still loading. With `id`, refuses any other weights under that name.
+
+        Example:
+            >>> model.load_state_dict(await client.attach("llama"), assign=True)
+        """
         from streamer.resident import attach
 
         grant = await self._grant(name, id)
@@ -58,6 +65,9 @@ class Client(BlockingClient):
         """A resident model's tensors, without a copy unless `device` asks for one.
 
         Waits if it is still loading. With `id`, refuses any other weights under that name.
+
+        Example:
+            >>> model.load_state_dict(client.attach("llama"), assign=True)
         """
         from streamer.resident import attach
 

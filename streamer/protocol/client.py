@@ -64,7 +64,7 @@ class _WaitPrinter:
 
 
 class DaemonClient:
-    """The async client. Its methods are documented on `BlockingClient`."""
+    """The async client, which `BlockingClient` wraps."""
 
     def __init__(
         self, url: str | None = None, token: str | None = None, socket: _Path | None = None
@@ -74,17 +74,26 @@ class DaemonClient:
 
     @shows_keywords(LoadFields, wait=True)
     async def load(self, source: SourceArgument, **fields: Unpack[LoadFields]) -> ModelStatus:
+        """Make a model resident. The fields are those of `POST /load`, and `progress`.
+
+        Example:
+            >>> (await client.load("s3://models/llama/", name="llama", dtype="bf16")).state
+            'ready'
+        """
         return await self._load(source, fields)
 
     async def models(self) -> list[ModelStatus]:
+        """Every name that the daemon has, with its model's state."""
         if not isinstance(bodies := await self._call("GET", "/models"), list):
             raise self._api.not_a_daemon()
         return [self._status(body) for body in bodies]
 
     async def status(self, name: str) -> ModelStatus:
+        """The state of one model, by its name or its id."""
         return self._status(await self._call("GET", _model_path(name)))
 
     async def unload(self, name: str, *, force: bool = False) -> None:
+        """Cancel or unload. With clients attached it takes `force`; they keep their tensors."""
         await self._call("DELETE", _model_path(name) + ("?force=true" if force else ""))
 
     async def close(self) -> None:
