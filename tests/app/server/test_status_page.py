@@ -1,7 +1,9 @@
 """The status page, in Chromium, served by a real daemon."""
 
+import itertools
 import os
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -157,6 +159,52 @@ def test_loads_that_wait_or_fail_and_a_daemon_that_is_not_ready(
         shows(page, "tr:has(.waiting)", "its source, which has sent nothing for")
         page.screenshot(path=tmp_path / "waiting.png", full_page=True)
         origin.gate.set()
+
+
+def test_a_slow_load_shows_what_the_origin_has_sent(page, daemon, client, origin, sized):
+    """The origin sends 2 MiB/s, and no range ends. It then pauses, so the counts can be exact."""
+
+    def meddle(answer):
+        if answer.start:
+            answer.rate, answer.cut, answer.then = 2 * MiB / 5, 0, "resume"
+            if next(ranges) < 5:
+                answer.cut = MiB
+
+    def shown_rate():
+        number, _, unit = page.inner_text("#throughput .figure").partition(" ")
+        return float(number) * {"MB/s": 1e6, "kB/s": 1e3, "B/s": 1}[unit] if unit else 0
+
+    origin.meddle, ranges = meddle, itertools.count()
+    url = f"{origin.url}/{sized('slow', 40)[0].name}"
+    page.goto(daemon.url)
+    began = time.monotonic()
+    client.load(url, name="slow", wait=False)
+    wait_until(lambda: 0.1 * MiB < shown_rate() < 4 * MiB)
+    wait_until(lambda: client.status("slow").stats.bytes >= 5 * MiB)
+    stats = client.status("slow").stats
+    assert 5 * MiB <= stats.bytes <= stats.read_bytes <= origin.served < 5.1 * MiB
+    assert stats.bytes / (time.monotonic() - began) <= stats.gbps * 1e9 < 2.1 * MiB
+    shows(page, ".state", "loading 12%")
+    shows(page, ".detail", re.compile(r"5\.[01] MiB of 40\.0 MiB"))
+    origin.gate.set()
+
+
+@pytest.mark.parametrize("stage", ["headers", "weights"])
+def test_a_throttled_load_says_why_it_waits(page, daemon, client, origin, sized, stage):
+    def meddle(answer):
+        if (answer.start or stage == "headers") and not origin.gate.is_set():
+            answer.refuse(429)
+
+    origin.meddle = meddle
+    page.goto(daemon.url)
+    with ThreadPoolExecutor() as threads:
+        loading = threads.submit(client.load, f"{origin.url}/{sized('m', 20)[0].name}")
+        try:
+            shows(page, "tr:has(.waiting)", "for the server, which is throttling")
+            shows(page, "#throughput .figure", "Waiting")
+        finally:
+            origin.gate.set()
+    assert (loading.result().state, loading.result().waiting_for) == ("ready", None)
 
 
 def test_each_figure_is_explained(page, daemon, client, origin, sized, tmp_path):
