@@ -10,8 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import PurePath
 
-import xxhash
-
 from streamer.devices.memory import Memory, map_private
 from streamer.errors import DeniedError, IntegrityError, NotFoundError, SourceError, quote
 from streamer.runtime.job import Job
@@ -150,7 +148,7 @@ class _HashedFile(FileSource):
         self.digests: list[int] = []
         for offset in range(0, stamp.status.st_size, _HASHED_BYTES):
             job.raise_if_cancelled()
-            self.digests.append(xxhash.xxh3_64_intdigest(os.pread(fd, _HASHED_BYTES, offset)))
+            self.digests.append(_digest(os.pread(fd, _HASHED_BYTES, offset)))
         super().__init__(fd, name, stamp)
         self.version = None
 
@@ -277,7 +275,7 @@ class _HashedReader(Reader):
     def _read(self, buffers: list[memoryview]) -> int:
         number, lead = divmod(self._offset, _HASHED_BYTES)
         data = os.pread(self._source.fd, _HASHED_BYTES, self._offset - lead)
-        if len(data) <= lead or xxhash.xxh3_64_intdigest(data) != self._source.digests[number]:
+        if len(data) <= lead or _digest(data) != self._source.digests[number]:
             raise _still_written(self._source.name)
         self._offset += (count := copy_across([memoryview(data)[lead:]], buffers))
         return count
@@ -325,3 +323,9 @@ def _map_error(name: str, error: OSError | ValueError) -> SourceError:
         return NotFoundError(f"{name[:300]!r} is not a usable path; check it")
     fix = "raise `ulimit -n`" if error.errno == errno.EMFILE else "check its file system"
     return SourceError(f"{name} cannot be read: {error.strerror}; {fix}")
+
+
+def _digest(data: bytes) -> int:
+    import xxhash  # Few loads need it.
+
+    return xxhash.xxh3_64_intdigest(data)
