@@ -1,7 +1,7 @@
 """Pure: laying tensors out in blocks, the units in which memory is allocated and handed out."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter, itemgetter, lt
@@ -76,12 +76,13 @@ class Block:
         """It is several tensors, each the whole of an allocation, as most small ones are."""
         return 1 < len(self.starts or ()) == len(self.slots) and not self.has_views
 
-    def placed(self) -> list[Placed]:
+    def placed(self) -> Iterator[Placed]:
+        """One at a time, since many small records that pile up set off the garbage collector."""
         base = self.start
-        return [
+        return (
             (entry.name, dtype, entry.shape, base + start, nbytes, entry.view)
             for entry, dtype, start, nbytes in self.slots
-        ]
+        )
 
 
 def raw_block(device: Device, ranges: Iterable[tuple[Source, int, int, int]]) -> Block:

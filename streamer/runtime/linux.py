@@ -10,6 +10,8 @@ _SEAL_SEALS, _SEAL_SHRINKING, _SEAL_GROWING, _SEAL_WRITING = 1, 2, 4, 8
 _RWF_NOWAIT = 8
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_sink = ctypes.create_string_buffer(1)
+_INTO_SINK = (ctypes.c_size_t * 2)(ctypes.addressof(_sink), 1)  # An iovec.
 
 
 def create_memfd(name: str) -> int:
@@ -24,9 +26,7 @@ def seal_memfd(fd: int) -> None:
 
 def read_byte_if_cached(fd: int, offset: int) -> None:
     """Raises `BlockingIOError` if the byte is not in the page cache."""
-    byte = ctypes.create_string_buffer(1)
-    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
-    _checked(_libc.preadv2(fd, vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT))
+    _checked(_libc.preadv2(fd, _INTO_SINK, 1, ctypes.c_int64(offset), _RWF_NOWAIT))
 
 
 def _checked(result: int) -> int:
