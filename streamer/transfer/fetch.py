@@ -1,7 +1,6 @@
 """Carrying out one read, on a worker thread."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -108,11 +107,10 @@ class Fetcher:
         buffer = self.worker.pool.acquire()
         view = buffer.view
         with self.job.meter.reading:
-            places = None if reader else _as_on_disk(chunk, direct=source.cached is False)
-            if not (places and source.read_pages(view, chunk.offset, chunk.nbytes)):
-                span = chunk.offset, chunk.nbytes
-                with nullcontext(reader) if reader else source.reader(*span) as opened:
-                    opened.fill(_views(view, chunk, places := chunk.places))
+            if reader is None:
+                places = _read_alone(source, chunk, view)
+            else:
+                reader.fill(_views(view, chunk, places := chunk.places))
         self.job.meter.read.add(chunk.nbytes)
         if chunk.checksums:
             source.require_unchanged()  # A write would otherwise be reported as damage.
@@ -159,6 +157,16 @@ class _Prefaulting(Reader):
                     self.reader.fill(batch)
                     batch, nbytes = [], 0
         self.reader.fill(batch)
+
+
+def _read_alone(source: Source, chunk: Chunk, buffer: memoryview) -> list[int]:
+    """Read one chunk of a source that can seek. Returns where each op lies in the buffer."""
+    places = _as_on_disk(chunk, direct=source.cached is False)
+    if places and source.read_pages(buffer, chunk.offset, chunk.nbytes):
+        return places
+    with source.reader(chunk.offset, chunk.nbytes) as reader:
+        reader.fill(_views(buffer, chunk, chunk.places))
+    return chunk.places
 
 
 def _views(buffer: memoryview, chunk: Chunk, places: Sequence[int]) -> list[memoryview]:
