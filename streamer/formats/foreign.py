@@ -89,7 +89,7 @@ _BY_BYTES = {
     rb".\0\0\0.\0\w+Spec\0": Kind(
         "a CTranslate2 model, as faster-whisper uses", "use the model that it was converted from"
     ),
-    rb"\x89PNG|\xff\xd8\xff": Kind("an image", _FOLDER, False),
+    rb"\x89PNG|\xff\xd8\xff": Kind("an image, so in no known format of weights", _FOLDER, False),
     rb"\n.{1,3}\n.[\w/]+\x12.(Placeholder|Const)": Kind("a frozen TensorFlow graph", _EXPORT),
     rb"\x89HDF": Kind("an HDF5 file, such as Keras writes", _EXPORT),
     rb"\x93NUMPY": Kind("a NumPy array", "read it with numpy.load, and save it as safetensors"),
