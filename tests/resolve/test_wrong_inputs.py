@@ -74,7 +74,10 @@ FILES = {
 }
 SIDE_FILES = {
     "config.json": (b'{"model_type": "llama"}', "model's config; name the model's folder"),
-    "sample.png": (b"\x89PNG\r\n" + NOISE, "an image; name the model's folder"),
+    "sample.png": (
+        b"\x89PNG\r\n" + NOISE,
+        "an image, so in no known format of weights; name the model's folder",
+    ),
     "tokenizer.json": (b'{"version": "1.0", "added_tokens": []}', "tokenizer's file; name"),
     "tokenizer.model": (b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02", "SentencePiece tokenizer; name"),
 }
