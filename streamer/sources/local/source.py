@@ -153,7 +153,7 @@ class _HashedFile(FileSource):
         self.version = None
 
     def reader(self, offset: int, nbytes: int) -> Reader:
-        return _HashedReader(self, offset)
+        return _HashedReader(self, offset, direct=None)
 
 
 class _IndirectFile(Source):
@@ -262,25 +262,6 @@ class _ClosingReader(Reader):
         self._held.close()
 
 
-class _HashedReader(Reader):
-    def __init__(self, source: _HashedFile, offset: int) -> None:
-        self._source = source
-        self._offset = offset
-
-    def fill(self, buffers: Sequence[memoryview]) -> None:
-        with map_errors(partial(_map_error, self._source.name), OSError):
-            fill_from(self._read, buffers)
-            self._source.require_unchanged()
-
-    def _read(self, buffers: list[memoryview]) -> int:
-        number, lead = divmod(self._offset, _HASHED_BYTES)
-        data = os.pread(self._source.fd, _HASHED_BYTES, self._offset - lead)
-        if len(data) <= lead or _digest(data) != self._source.digests[number]:
-            raise _still_written(self._source.name)
-        self._offset += (count := copy_across([memoryview(data)[lead:]], buffers))
-        return count
-
-
 class _FileReader(Reader):
     def __init__(self, source: FileSource, offset: int, direct: DirectFile | None) -> None:
         self._source = source
@@ -302,6 +283,18 @@ class _FileReader(Reader):
                 f"{self._source.size}; check its file system"
             )
         self._offset += count
+        return count
+
+
+class _HashedReader(_FileReader):
+    _source: _HashedFile
+
+    def _read(self, buffers: list[memoryview]) -> int:
+        number, lead = divmod(self._offset, _HASHED_BYTES)
+        data = os.pread(self._source.fd, _HASHED_BYTES, self._offset - lead)
+        if len(data) <= lead or _digest(data) != self._source.digests[number]:
+            raise _still_written(self._source.name)
+        self._offset += (count := copy_across([memoryview(data)[lead:]], buffers))
         return count
 
 
