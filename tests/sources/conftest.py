@@ -34,6 +34,14 @@ def job():
 
 
 @pytest.fixture
+def sleeps(monkeypatch):
+    """The backoffs that a load asks for, which are not waited out."""
+    asked = []
+    monkeypatch.setattr(Job, "sleep", lambda _, seconds: asked.append(seconds))
+    return asked
+
+
+@pytest.fixture
 def hub(tmp_path, monkeypatch):
     with stores.start_hub(tmp_path / "hub") as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.api.url)

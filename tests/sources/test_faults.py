@@ -40,14 +40,6 @@ def served(request, buckets, tensors, tmp_path):
     return f"{base}bucket/model.safetensors"
 
 
-@pytest.fixture
-def sleeps(monkeypatch):
-    """The backoffs that a load asks for, which are not waited out."""
-    asked = []
-    monkeypatch.setattr(Job, "sleep", lambda _, seconds: asked.append(seconds))
-    return asked
-
-
 def nth_range(number, change):
     ranges = itertools.count()
     return lambda answer: answer.start and next(ranges) == number and change(answer)

@@ -39,14 +39,6 @@ def url(origin, checkpoint):
 
 
 @pytest.fixture
-def sleeps(monkeypatch):
-    """The backoffs that a load asks for, which are not waited out."""
-    asked = []
-    monkeypatch.setattr(Job, "sleep", lambda _, seconds: asked.append(seconds))
-    return asked
-
-
-@pytest.fixture
 def one_at_a_time(monkeypatch):
     """Every server is taken to have refused a second request, and never to relent."""
     init = ConcurrencyLimit.__init__
