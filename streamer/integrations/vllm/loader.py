@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 import streamer
 from streamer.errors import FormatError, OptionError, StreamerWarning, quote, quote_all
 
-from .experts import missing_expert_tensors
+from ..engines.experts import missing_expert_tensors
 
 _SETTINGS: dict[str, type | tuple[type, ...]] = {
     "source": (str, list),

@@ -1,23 +1,29 @@
 """Pure: finding the experts that a checkpoint lacks, from its names alone."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,5})\.(.+)")
 
 
 def missing_expert_tensors(names: Collection[str], count: int) -> list[str]:
-    """Each layer must have `count` experts or more, and they must all have the same tensors.
+    """A layer's experts must all have the same tensors, and the main stack `count` or more.
 
-    Layers may be quantised differently, but must have the same projections.
+    Layers may be quantised differently, but must have the same projections. The main stack is the
+    one with most layers. Another, such as a draft model under `mtp.`, may have fewer experts.
     """
     parts: defaultdict[str, set[str]] = defaultdict(set)
-    counts: defaultdict[str, int] = defaultdict(lambda: count)
+    counts: defaultdict[str, int] = defaultdict(int)
     for match in filter(None, map(_EXPERT.fullmatch, names)):
         layer, number, part = match.groups()
         parts[layer].add(part)
         counts[layer] = max(counts[layer], int(number) + 1)
+    depths = Counter(map(_stack, parts))
+    if depths:
+        most = {_stack(layer): counts[layer] for layer in sorted(counts, key=counts.__getitem__)}
+        main = max(depths, key=lambda stack: (depths[stack], most[stack]))
+        counts.update({it: max(counts[it], count) for it in parts if _stack(it) == main})
     stacks: defaultdict[str, set[str]] = defaultdict(set)
     for layer, own in parts.items():
         stacks[_stack(layer)] |= own
