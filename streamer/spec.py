@@ -54,6 +54,7 @@ class LoadSpec:
     verify: bool = False
     key: str | bytes | None = field(default=None, repr=False)
     shard: Shard | None = None
+    version: int | None = None
 
 
 def parse_spec(**arguments: Any) -> LoadSpec:
@@ -63,6 +64,10 @@ def parse_spec(**arguments: Any) -> LoadSpec:
     require_type(given.verify, int, "verify must be True or False")
     require_type(given.key, (str, bytes), "key must be a str or bytes")
     require_type(given.shard, Shard, "shard must be a streamer.Shard")
+    if given.version is not None and not (_is_integer(given.version) and given.version >= 0):
+        raise OptionError(
+            f"version must be a number that `publish` returned, not {quote(given.version)}"
+        )
     return replace(
         given,
         dtype=parse_cast(arguments.get("dtype")),

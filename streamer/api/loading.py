@@ -23,6 +23,7 @@ def load(source: SourceArgument, **options: Unpack[LoadOptions]) -> dict[str, to
         device: `"cpu"` (the default), `"cuda"` or `"cuda:N"`.
         dtype: cast ordinary floats to this while streaming. Other tensors keep their bits.
         variant: choose among a folder's weight sets, such as `"fp16"`.
+        version: which version of a channel to load. By default, the newest.
         include, exclude: glob patterns on names. What is left out is not read.
         transform: `(name, tensor) -> tensor`, applied to each as it arrives.
         verify: check every checksum that the file or its store carries.

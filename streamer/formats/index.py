@@ -74,10 +74,16 @@ class Index:
     """Tensors that have no entry, each with the message for a load that asks for it."""
     plain_values: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """What a module may want besides tensors, by name. See `pytorch.values.plain_value`."""
+    version: int | None = None
+    """Set for a published version. Its sources check every byte that they give."""
+    channel_id: str | None = None
+    """Tells a channel from one that was deleted and made again in the same place."""
+    side_files: Callable[[], dict[str, bytes]] | None = None
+    """Fetches the small files that were published with this version. It blocks."""
 
     @property
     def verified(self) -> bool:
-        return bool(self.checks) and not self.unchecked
+        return self.channel_id is not None or (bool(self.checks) and not self.unchecked)
 
 
 def named_tuples(kind: type[Row], *columns: Iterable[object]) -> list[Row]:

@@ -27,6 +27,7 @@ class LoadOptions(TypedDict, total=False):
     device: DeviceArgument | None
     dtype: torch.dtype | str | None
     variant: str | None
+    version: int | None
     include: Iterable[str] | None
     exclude: Iterable[str] | None
     transform: Transform | None
