@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from streamer.errors import FormatError, quote
 from streamer.formats.safetensors import header
+from streamer.protocol.table import decode_table
 from streamer.regions import Placed, StridedRegion, is_row_major, to_row_major
-from streamer.resident.table import decode_table
 from streamer.units import align
 
 

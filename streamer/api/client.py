@@ -84,7 +84,7 @@ class Client(BlockingClient):
 async def _copy_grant(grant: Grant, device: "Device") -> "dict[str, torch.Tensor]":
     from streamer.loading.options import parse_options
     from streamer.loading.pipeline import collect
-    from streamer.resident.attach import index_grant
+    from streamer.resolve.held import index_grant
 
     try:
         return await collect(lambda job: index_grant(job, grant), parse_options({"device": device}))

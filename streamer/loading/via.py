@@ -18,7 +18,7 @@ from streamer.formats.index import Index
 from streamer.protocol.attach import Grant
 from streamer.protocol.client import DaemonClient, LoadFields
 from streamer.protocol.status import ModelStatus
-from streamer.resident.attach import index_grant
+from streamer.resolve.held import index_grant
 from streamer.runtime.job import Job
 
 from .options import Options

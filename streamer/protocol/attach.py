@@ -85,7 +85,7 @@ def error_frame(code: str, message: str) -> bytes:
     return frame(json.dumps({"protocol": PROTOCOL, "code": code, "message": message}).encode())
 
 
-def request_grant(job: Job, path: str, **request: str | None) -> Grant:
+def request_grant(job: Job, path: str, **request: object) -> Grant:
     """Blocks while the model is still loading, for as long as the daemon shows signs of life."""
     fds: list[int] = []
     try:
@@ -114,7 +114,7 @@ def stays_quiet(connection: socket.socket) -> bool:
 
 
 @contextmanager
-def _asking(job: Job, path: str, **request: str | None) -> Iterator[Lease]:
+def _asking(job: Job, path: str, **request: object) -> Iterator[Lease]:
     """Connect and send a request. The connection stays open unless the body fails."""
     with ExitStack() as on_failure:
         connection = on_failure.enter_context(Lease(socket.AF_UNIX))

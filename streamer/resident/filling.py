@@ -15,6 +15,7 @@ from streamer.formats.index import Index
 from streamer.planning.blocks import Block, raw_block
 from streamer.planning.plan import Plan, make_plan
 from streamer.planning.selection import targets_for
+from streamer.protocol.table import encode_table
 from streamer.runtime.job import Job, Stopped
 from streamer.runtime.meter import Meter
 from streamer.sources.base import Source
@@ -25,7 +26,6 @@ from streamer.transfer.executor import execute
 from streamer.units import MiB, align
 
 from .segments import MemfdSegment, Segment
-from .table import encode_table
 
 _ALIGNMENT = 256
 _REPLICA_READERS = 8

@@ -19,7 +19,7 @@ import torch
 
 import streamer
 from streamer.errors import DeniedError, FormatError, IntegrityError, NotFoundError
-from streamer.resident.attach import index_grant
+from streamer.resolve.held import index_grant
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.guard import Guard
 from streamer.runtime.job import Job
