@@ -6,7 +6,8 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from contextlib import aclosing, closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
@@ -17,12 +18,12 @@ from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import Job, open_job
 from streamer.runtime.keywords import require_known, shows_keywords
 from streamer.runtime.progress import Progress, listener, parse_progress
-from streamer.stats import Stats
+from streamer.stats import Stats, known_fields
 from streamer.urls import SourceArgument, expand_home, parse_source, scheme_of
 
 from .attach import Grant, request_grant
-from .daemon_api import DaemonApi
-from .status import ModelStatus, status_from_json
+from .daemon_api import MODEL_ID, DaemonApi, NoRouteError
+from .status import ModelStatus, Move, status_from_json
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +47,9 @@ class LoadFields(TypedDict, total=False):
     retries: int | None
     pin: bool | None
     refresh: bool
+    version: int | None
+    follow: bool | None
+    code: bool | None
     wait: bool
     progress: Progress
 
@@ -80,7 +84,7 @@ class DaemonClient:
             >>> (await client.load("s3://models/llama/", name="llama", dtype="bf16")).state
             'ready'
         """
-        return await self._load(source, fields)
+        return await self._load(source, fields, attaching=False)
 
     async def models(self) -> list[ModelStatus]:
         """Every name that the daemon has, with its model's state."""
@@ -95,6 +99,38 @@ class DaemonClient:
     async def unload(self, name: str, *, force: bool = False) -> None:
         """Cancel or unload. With clients attached it takes `force`; they keep their tensors."""
         await self._call("DELETE", _model_path(name) + ("?force=true" if force else ""))
+
+    async def alias(self, name: str, target: str) -> ModelStatus:
+        """Point `name` at the weights and files of `target`, a name or an id, in one step.
+
+        Example:
+            >>> await client.alias("prod", "canary")
+        """
+        _require_text("name", name)
+        _require_text("target", target)
+        return self._warned(await self._call("POST", "/alias", {"name": name, "target": target}))
+
+    async def history(self, name: str) -> list[Move]:
+        """The weights that a name has had, the oldest first."""
+        moves = await self._call("GET", _model_path(name, "history"))
+        return [Move(**known_fields(Move, it)) for it in moves]
+
+    async def rollback(self, name: str) -> ModelStatus:
+        """Give a name exactly the weights that it had before, or fail. Again, to go further."""
+        _require_text("name", name)
+        return self._warned(await self._call("POST", "/rollback", {"name": name}))
+
+    async def watch(self, name: str) -> AsyncGenerator[ModelStatus, None]:
+        """A name's status now, and then each time that it moves.
+
+        Example:
+            >>> async for status in client.watch("prod"):
+            ...     tensors = await client.attach(status.id)
+        """
+        async with aclosing(Job(Config())) as job:
+            job.add_cleanup((moves := self._moves(job, name)).close)
+            while True:
+                yield await job.run(next, moves)
 
     async def close(self) -> None:
         """Attached tensors stay valid. Between calls, a client holds no connection."""
@@ -111,12 +147,17 @@ class DaemonClient:
         fields: LoadFields,
         reuse: str | None = None,
         bar: bool = False,
+        attaching: bool = True,
     ) -> ModelStatus:
-        """`bar` says that the `progress` function feeds a bar, as `progress=True` does."""
+        """`bar` says that the `progress` function feeds a bar, as `progress=True` does.
+
+        `attaching` says that the caller wants only the weights, and not the small files.
+        """
         fields = fields.copy()
         progress = parse_progress(fields.pop("progress", None))
         body = _load_body(source, fields)
-        path = "/load" if reuse is None else f"/load?reuse={reuse}"
+        query = [f"reuse={reuse}"] * (reuse is not None) + ["attaching=true"] * attaching
+        path = f"/load?{'&'.join(query)}".removesuffix("?")
         if not progress:
             status = self._status(await self._call("POST", path, body))
         elif not body.get("wait", True):
@@ -129,10 +170,27 @@ class DaemonClient:
             finally:
                 slow.cancel()
             with listener(progress) as report:
-                status = await self._follow(begun, report, explain)
-        for message in status.warnings:
-            warnings.warn(message, StreamerWarning, stacklevel=1)
-        return status
+                # A followed channel that is still empty has no id, and no load to show.
+                status = await self._follow(begun, report, explain) if begun.id else begun
+        return _warn_of(status)
+
+    async def _files(self, name: str) -> tuple[str, bytes | None]:
+        """The id that a name has now, and its encoded `FolderFiles` if it has any."""
+        path = _model_path(name, "files")
+        try:
+            headers, body = await off_loop(lambda job: self._api.download(job, path))
+        except NoRouteError:
+            return (await self.status(name)).id, None
+        if MODEL_ID not in headers:
+            raise self._api.not_a_daemon()
+        return headers[MODEL_ID], body or None
+
+    def _moves(self, job: Job, name: str) -> Generator[ModelStatus, None, None]:
+        with closing(self._api.events(job, _model_path(name, "watch"))) as events:
+            yield from map(self._status, events)
+
+    def _warned(self, body: Any) -> ModelStatus:
+        return _warn_of(self._status(body))
 
     async def _call(self, method: str, path: str, body: object = None) -> Any:
         return await off_loop(lambda job: self._api.call(job, method, path, body))
@@ -213,6 +271,32 @@ class BlockingClient:
         """Cancel or unload. With clients attached it takes `force`; they keep their tensors."""
         run_blocking(self._async.unload(name, force=force))
 
+    def alias(self, name: str, target: str) -> ModelStatus:
+        """Point `name` at the weights and files of `target`, a name or an id, in one step.
+
+        Example:
+            >>> client.alias("prod", "canary")
+        """
+        return run_blocking(self._async.alias(name, target))
+
+    def history(self, name: str) -> list[Move]:
+        """The weights that a name has had, the oldest first."""
+        return run_blocking(self._async.history(name))
+
+    def rollback(self, name: str) -> ModelStatus:
+        """Give a name exactly the weights that it had before, or fail. Again, to go further."""
+        return run_blocking(self._async.rollback(name))
+
+    def watch(self, name: str) -> Generator[ModelStatus, None, None]:
+        """A name's status now, and then each time that it moves.
+
+        Example:
+            >>> for status in client.watch("prod"):
+            ...     tensors = client.attach(status.id)
+        """
+        with closing(Job(Config())) as job:
+            yield from self._async._moves(job, name)
+
     def close(self) -> None:
         """Attached tensors stay valid. Between calls, a client holds no connection."""
 
@@ -233,9 +317,15 @@ def _require_text(argument: str, value: object) -> None:
         raise OptionError(f"{argument} must be a string, not {type(value).__name__}")
 
 
-def _model_path(name: str) -> str:
+def _warn_of(status: ModelStatus) -> ModelStatus:
+    for message in status.warnings:
+        warnings.warn(message, StreamerWarning, stacklevel=1)
+    return status
+
+
+def _model_path(name: str, route: str = "models") -> str:
     _require_text("name", name)
-    return f"/models/{quote(name, safe='', errors='replace')}"
+    return f"/{route}/{quote(name, safe='', errors='replace')}"
 
 
 def _load_body(source: SourceArgument, fields: LoadFields) -> dict[str, Any]:
@@ -246,8 +336,9 @@ def _load_body(source: SourceArgument, fields: LoadFields) -> dict[str, Any]:
         for name in parse_source(source)
     ]
     body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
-    if body.get("refresh") is False:
-        del body["refresh"]  # An older daemon refuses a field that it does not know.
+    for name in ("refresh", "follow", "code"):
+        if body.get(name) is False:
+            del body[name]  # An older daemon refuses a field that it does not know.
     body["source"] = sources[0] if len(sources) == 1 else sources
     if isinstance(body.get("device"), int):
         body["device"] = f"cuda:{body['device']}"

@@ -20,6 +20,12 @@ DEFAULT_URL = "http://127.0.0.1:8470"
 
 _CONNECT_SECONDS = 5.0
 _HEALTH = "/healthz"
+MODEL_ID = "Streamer-Model-Id"
+"""The header that says whose files a reply holds."""
+
+
+class NoRouteError(DaemonError):
+    """The daemon is older than the request."""
 
 
 def read_token(path: str | os.PathLike[str] | None) -> str | None:
@@ -53,13 +59,18 @@ class DaemonApi:
         with self._response(job, method, path, body) as response:
             return self._parse(response.read())
 
+    def download(self, job: Job, path: str) -> tuple[http.client.HTTPMessage, bytes]:
+        """The headers and the body of a reply that is not JSON."""
+        with self._response(job, "GET", path, None) as response:
+            return response.headers, response.read()
+
     def events(self, job: Job, path: str) -> Generator[Any, None, None]:
         """Server-sent events. The caller stops at the last, so the stream's end is an error."""
         with self._response(job, "GET", path, None) as response:
             for line in response:
                 if line.startswith(b"data:") and line.endswith(b"\n"):
                     yield self._parse(line.removeprefix(b"data:"))
-            raise ConnectionResetError("it stopped in mid-load")
+            raise ConnectionResetError("it stopped in mid-reply")
 
     def not_a_daemon(self) -> DaemonError:
         return DaemonError(f"{self.name} is not a streamer daemon; check the URL")
@@ -99,6 +110,8 @@ class DaemonApi:
     def _map_error(self, status: int, text: bytes) -> StreamerError:
         try:
             answer = json.loads(text)
+            if answer["code"] == "not_found":
+                return NoRouteError(f"{self.name} does not know that request; upgrade the daemon")
             return error_for(answer["code"], answer["message"])
         except (ValueError, KeyError, TypeError):
             # A proxy answers with these statuses when the daemon behind it is down.

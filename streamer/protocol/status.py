@@ -13,6 +13,36 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Following:
+    """How a name keeps up with its channel."""
+
+    channel: str
+    newest: int | None
+    """The channel's newest version, when it last answered."""
+    behind: int
+    """How many versions the name is behind that one."""
+    rolled_back: bool = False
+    """The name stays where a rollback put it, until the channel has a newer version."""
+    error: Failure | None = None
+    """Why the channel, or its newest version, cannot be read."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Move:
+    """One entry of a name's history: the weights that the name was given."""
+
+    id: str
+    source: str | list[str]
+    version: int | None
+    cause: str
+    """`load`, `alias`, `rollback`, `follow` or `publish`."""
+    time: float
+    """In seconds since the epoch."""
+    resident: bool
+    """The daemon holds those weights now."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelStatus:
     id: str
     name: str
@@ -38,6 +68,11 @@ class ModelStatus:
     error: Failure | None = None
     waiting_for: str | None = None
     """What holds up its load, such as its turn or a silent source. `None` while bytes arrive."""
+    version: int | None = None
+    """The number that `publish` returned, for weights from a channel."""
+    previous: str | None = None
+    """The id that the name had before, while the daemon keeps it resident for a rollback."""
+    following: Following | None = None
 
 
 def status_to_json(status: ModelStatus) -> dict[str, Any]:
@@ -46,6 +81,7 @@ def status_to_json(status: ModelStatus) -> dict[str, Any]:
     return vars(status) | {
         "stats": stats and stats_to_json(stats),
         "error": error and asdict(error),
+        "following": status.following and asdict(status.following),
     }
 
 
@@ -54,6 +90,15 @@ def status_from_json(body: dict[str, Any]) -> ModelStatus:
     if values.get("stats"):
         values["stats"] = stats_from_json(values["stats"])
     values["warnings"] = tuple(values.get("warnings", ()))
-    if values.get("error"):
-        values["error"] = Failure(**known_fields(Failure, values["error"]))
-    return ModelStatus(**values)
+    if values.get("following"):
+        values["following"] = following_from_json(values["following"])
+    return ModelStatus(**_with_failure(values))
+
+
+def following_from_json(body: dict[str, Any]) -> Following:
+    return Following(**_with_failure(known_fields(Following, body)))
+
+
+def _with_failure(values: dict[str, Any]) -> dict[str, Any]:
+    error = values.get("error")
+    return values | {"error": error and Failure(**known_fields(Failure, error))}
