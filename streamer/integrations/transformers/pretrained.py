@@ -47,6 +47,7 @@ def from_pretrained(
     device: str | int | torch.device | None = None,
     dtype: torch.dtype | str | None = None,
     variant: str | None = None,
+    version: int | None = None,
     include: Iterable[str] | None = None,
     exclude: Iterable[str] | None = None,
     transform: Callable[[str, torch.Tensor], torch.Tensor] | None = None,

@@ -1,0 +1,3 @@
+"""A ready model from any source."""
+
+from .transformers.pretrained import from_pretrained as from_pretrained
