@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
-from operator import attrgetter, itemgetter, lt
+from itertools import compress, groupby, pairwise
+from operator import attrgetter, itemgetter, lt, ne
 from typing import TYPE_CHECKING, NamedTuple
 
-from streamer.devices import Device
+from streamer.devices import HOST, Device
 from streamer.devices.memory import Memory
 from streamer.dtypes import UINT8, DType
 from streamer.formats.index import TensorEntry
@@ -15,6 +15,7 @@ from streamer.regions import Placed
 from streamer.sources.base import Source
 from streamer.units import MiB, batches
 
+from .columns import Columns
 from .selection import Target
 
 if TYPE_CHECKING:
@@ -22,10 +23,11 @@ if TYPE_CHECKING:
 
 SLAB_BYTES = 16 * MiB
 _SMALL_BYTES = 4 * MiB  # Below this, a tensor on its own would get hardly any huge pages.
-_NBYTES = attrgetter("nbytes")
-_SOURCE = attrgetter("entry.source")
-_STORAGE = itemgetter(2, 3)
-_OFFSET = attrgetter("entry.offset")
+_MAPPED_TENSORS = 256  # In a block, so that few pairs of a name and a tensor exist at once.
+_NAME, _SHAPE, _VIEW = attrgetter("name"), attrgetter("shape"), attrgetter("view")
+_SOURCE, _OFFSET, _NBYTES = attrgetter("source"), attrgetter("offset"), attrgetter("nbytes")
+_SECOND = itemgetter(1)
+_Fields = tuple[TensorEntry, DType, Device, object]  # Those of a `Target`.
 
 
 class Slot(NamedTuple):
@@ -47,7 +49,7 @@ class Block:
 
     device: Device
     nbytes: int = 0
-    slots: list[Slot] = field(default_factory=list)
+    slots: Columns[Slot] = field(default_factory=lambda: Columns(Slot, [], [], [], []))
     starts: list[int] | None = None
     """Where each allocation starts, as if they lay end to end. `None` if the block is just one."""
     into: "dict[int, torch.Tensor]" = field(default_factory=dict)
@@ -78,10 +80,10 @@ class Block:
 
     def placed(self) -> Iterator[Placed]:
         """One at a time, since many small records that pile up set off the garbage collector."""
-        base = self.start
-        return (
-            (entry.name, dtype, entry.shape, base + start, nbytes, entry.view)
-            for entry, dtype, start, nbytes in self.slots
+        entries, dtypes, starts, sizes = self.slots.columns
+        names, shapes, views = map(_NAME, entries), map(_SHAPE, entries), map(_VIEW, entries)
+        return zip(
+            names, dtypes, shapes, map(self.start.__add__, starts), sizes, views, strict=True
         )
 
 
@@ -92,7 +94,8 @@ def raw_block(device: Device, ranges: Iterable[tuple[Source, int, int, int]]) ->
         for source, offset, nbytes, start in ranges
     ]
     stored_bytes = sum(map(_NBYTES, slots))
-    return Block(device, slots[-1].start + slots[-1].nbytes, slots, stored_bytes=stored_bytes)
+    nbytes = slots[-1].start + slots[-1].nbytes
+    return Block(device, nbytes, Columns.of(Slot, slots), stored_bytes=stored_bytes)
 
 
 def lay_out(
@@ -101,13 +104,16 @@ def lay_out(
     """Blocks in the order in which their bytes are read."""
     blocks: list[Block] = []
     block: Block | None = None
-    last: Target | None = None
+    last: _Fields | None = None
     last_offset, in_slab = -1, False
-    for target in _in_file_order(targets):
+    entries, dtypes, starts, sizes = Block(HOST).slots.columns
+    for target in zip(*_in_file_order(Columns.of(Target, targets)).columns, strict=True):
         entry, dtype, device, into = target
         _, stored, _, _, offset, stored_bytes, view, _ = entry
-        if offset == last_offset and block and last and _share(last, target):
-            block.slots.append(block.slots[-1]._replace(entry=entry))
+        if offset == last_offset and last and _share(last, target):
+            entries.append(entry)
+            for column in (dtypes, starts, sizes):
+                column.append(column[-1])
             continue
         last, last_offset = target, offset
         nbytes = stored_bytes
@@ -121,14 +127,17 @@ def lay_out(
         fits = small and in_slab and start + nbytes <= SLAB_BYTES
         if block is None or not fits or block.device is not device:
             blocks.append(block := Block(device, starts=[] if apart else None))
+            entries, dtypes, starts, sizes = block.slots.columns
             start, in_slab = 0, small
         if block.starts is not None and nbytes:
             block.starts.append(start)
             block.has_views |= view is not None
         if into is not None:
             block.into[start] = into
-        # Skip the named tuple's constructor, which would take a third of this loop's time.
-        block.slots.append(tuple.__new__(Slot, (entry, dtype, start, nbytes)))
+        entries.append(entry)
+        dtypes.append(dtype)
+        starts.append(start)
+        sizes.append(nbytes)
         block.nbytes = start + nbytes
         block.stored_bytes += stored_bytes
     return blocks
@@ -136,58 +145,71 @@ def lay_out(
 
 def lay_out_mapped(
     targets: Sequence[Target], mappings: Mapping[Source, Memory], *, slabs: bool
-) -> tuple[list[Block], list[Target]]:
+) -> tuple[list[Block], Sequence[Target]]:
     """Blocks of the targets that can be used where they lie, and the other targets.
 
-    With `slabs`, a source is one block. Without, a block is one host tensor or a few GPU ones.
+    Without `slabs`, a block is one host tensor or a few GPU ones.
     """
     places = {source: "cpu" if source.gpu is None else f"cuda:{source.gpu}" for source in mappings}
-    slots: defaultdict[tuple[Source, Device], list[Slot]] = defaultdict(list)
+    ordered = _in_file_order(Columns.of(Target, targets))
+    found: defaultdict[tuple[Source, Device], list[int]] = defaultdict(list)
     rest = []
-    for target in targets:
-        entry, dtype, device, into = target
-        _, stored, _, source, offset, nbytes, _, pieces = entry
+    for number, (entry, dtype, device, into) in enumerate(zip(*ordered.columns, strict=True)):
+        _, stored, _, source, offset, _, _, pieces = entry
         usable = dtype is stored and into is None and not pieces and not offset % dtype.itemsize
         if usable and places.get(source) == device.name:
-            slots[source, device].append(tuple.__new__(Slot, (entry, dtype, offset, nbytes)))
+            found[source, device].append(number)
         else:
-            rest.append(target)
+            rest.append(number)
     blocks = []
-    for (source, device), found in slots.items():
-        found.sort(key=_STORAGE)
+    for (source, device), numbers in found.items():
+        entries, dtypes, _, _ = ordered.take(numbers).columns
+        starts, sizes = list(map(_OFFSET, entries)), list(map(_NBYTES, entries))
+        slots = Columns(Slot, entries, dtypes, starts, sizes)
+        for first, stop in _mapped_spans(starts, sizes, device, slabs):
+            nbytes = sum(map(_SECOND, set(zip(starts[first:stop], sizes[first:stop], strict=True))))
+            own, mapping = slots[first:stop], mappings[source]
+            blocks.append(Block(device, nbytes, own, stored_bytes=nbytes, mapping=mapping))
+    return blocks, ordered.take(rest)
+
+
+def _mapped_spans(
+    starts: list[int], sizes: list[int], device: Device, slabs: bool
+) -> Iterable[tuple[int, int]]:
+    """The first slot of each block, and the one after its last."""
+    if slabs:  # Tensors that share a storage stay together.
+        storages = list(compress(range(len(starts)), map(ne, starts, [-1, *starts])))
+        firsts = storages[::_MAPPED_TENSORS]
+    else:
         limit = 0 if device.is_host else SLAB_BYTES
-        for group in [found] if slabs else batches(found, _NBYTES, limit):
-            nbytes = sum(nbytes for _, nbytes in set(map(_STORAGE, group)))
-            blocks.append(
-                Block(device, nbytes, group, stored_bytes=nbytes, mapping=mappings[source])
-            )
-    return blocks, rest
+        firsts = [group[0] for group in batches(range(len(sizes)), sizes.__getitem__, limit)]
+    return pairwise([*firsts, len(starts)])
 
 
-def _in_file_order(targets: Sequence[Target]) -> list[Target]:
-    ordered: list[Target] = []
-    by_source: defaultdict[Source, list[Target]] = defaultdict(list)
-    for source, run in groupby(targets, _SOURCE):
-        by_source[source] += run
-    for group in by_source.values():
-        offsets = list(map(_OFFSET, group))
-        ordered += group if all(map(lt, offsets, offsets[1:])) else sorted(group, key=_position)
-    return ordered
+def _in_file_order(targets: Columns[Target]) -> Columns[Target]:
+    entries, order, first = targets.columns[0], list[int](), 0
+    by_source: defaultdict[Source, list[int]] = defaultdict(list)
+    for source, run in groupby(map(_SOURCE, entries)):
+        by_source[source] += range(first, first := first + len(list(run)))
+    for numbers in by_source.values():
+        offsets = list(map(_OFFSET, map(entries.__getitem__, numbers)))
+        is_sorted = all(map(lt, offsets, offsets[1:]))
+        order += numbers if is_sorted else sorted(numbers, key=lambda n: _position(entries[n]))
+    return targets if all(map(lt, order, order[1:])) else targets.take(order)
 
 
-def _position(target: Target) -> tuple[object, ...]:
+def _position(entry: TensorEntry) -> tuple[object, ...]:
     """A key that makes neighbours of the tensors that can share a storage."""
-    entry = target.entry
     pieces = [(at, piece.offset, piece.shape, piece.view or ()) for at, piece in entry.pieces]
     return entry.offset, entry.nbytes, entry.dtype.name, pieces
 
 
-def _share(first: Target, second: Target) -> bool:
-    a, b = first.entry, second.entry
+def _share(first: _Fields, second: _Fields) -> bool:
+    (a, a_dtype, a_device, a_into), (b, b_dtype, b_device, b_into) = first, second
     return (
         (a.source, a.nbytes, a.dtype, a.pieces) == (b.source, b.nbytes, b.dtype, b.pieces)
-        and first.dtype is second.dtype
-        and first.device is second.device
-        and first.into is None
-        and second.into is None
+        and a_dtype is b_dtype
+        and a_device is b_device
+        and a_into is None
+        and b_into is None
     )

@@ -14,13 +14,14 @@ from streamer.formats.index import Checksum
 from streamer.sources.base import Source
 
 from .blocks import Block, lay_out, lay_out_mapped
+from .columns import Columns
 from .partition import are_aligned
 from .reads import RangeRead, force_checks, plan_reads
 from .route import Route, number_sources, plan_route, range_requests
 from .selection import Target
 from .sizing import Sizing, fitted, size_for
 
-_PIECES = attrgetter("entry.pieces")
+_PIECES = attrgetter("pieces")
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,12 @@ def make_plan(
         mapped, targets = lay_out_mapped(targets, mappings, slabs=slabs)
     if mapped and checks:
         checks = force_checks(checks, mapped)
-    if route is None and (any(map(_PIECES, targets)) or (checks and _read_twice(targets))):
+    targets = Columns.of(Target, targets)
+    has_pieces = any(map(_PIECES, targets.columns[0]))
+    if route is None and (has_pieces or (checks and _read_twice(targets))):
         sources = number_sources([target.entry for target in targets], checks)
         requests = range_requests(targets, sources)
-        if any(map(_PIECES, targets)) or are_aligned(requests):
+        if has_pieces or are_aligned(requests):
             route = plan_route(sources, [requests], 0, checks, config)
     gathered: list[Block] = []
     if route is not None:

@@ -137,7 +137,7 @@ def _ops_by_source(blocks: Mapping[int, Block]) -> defaultdict[Source, list[Copy
         run: list[CopyOp] = []
         offset = nbytes = first = end = 0
         cast = source = None
-        for entry, dtype, start, size in block.slots:
+        for entry, dtype, start, size in zip(*block.slots.columns, strict=True):
             if not size or start < end:  # Empty, or a storage that is placed already.
                 continue
             wanted = None if dtype is entry.dtype else (entry.dtype, dtype)

@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamer.devices import Device
 from streamer.dtypes import DType, after_cast
 from streamer.errors import FormatError, OptionError, quote, quote_all
-from streamer.formats.index import Index, TensorEntry, named_tuples
+from streamer.formats.index import Index, TensorEntry
 from streamer.formats.pieces import narrow
 from streamer.spec import LoadSpec, chunk
+
+from .columns import Columns
 
 if TYPE_CHECKING:
     import torch
@@ -55,12 +56,12 @@ def select(index: Index, spec: LoadSpec) -> Sequence[TensorEntry]:
     return entries
 
 
-def targets_for(index: Index, spec: LoadSpec, device: Device) -> list[Target]:
-    entries = select(index, spec)
+def targets_for(index: Index, spec: LoadSpec, device: Device) -> Columns[Target]:
+    entries = list(select(index, spec))
     dtypes = [entry.dtype for entry in entries]
     if spec.dtype is not None:
         dtypes = [after_cast(dtype, spec.dtype) for dtype in dtypes]
-    return named_tuples(Target, entries, dtypes, repeat(device), repeat(None))
+    return Columns(Target, entries, dtypes, [device] * len(entries), [None] * len(entries))
 
 
 def sharded(index: Index, spec: LoadSpec, warn: Callable[[str], object]) -> Index:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter, is_not
 
 from streamer.config import Config
 from streamer.formats.index import Checksum
@@ -102,8 +103,8 @@ def most_read_ahead(config: Config) -> int:
 
 
 def _needs_staging(block: Block) -> bool:
-    casts = (slot.dtype is not slot.entry.dtype for slot in block.slots)
-    return not block.device.is_host or any(casts)
+    entries, dtypes, _, _ = block.slots.columns
+    return not block.device.is_host or any(map(is_not, map(attrgetter("dtype"), entries), dtypes))
 
 
 def _local_readers(blocks: Collection[Block], sources: set[Source], cores: int) -> int:

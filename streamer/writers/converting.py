@@ -122,8 +122,8 @@ class CheckpointReader(Destination):
     def receive(self, block: Block, memory: list[Memory], release: Release) -> None:
         data = HOST.bytes_of(memory[0]).data
         with self._changed:
-            for slot in block.slots:
-                done = release if slot is block.slots[-1] else None
+            for number, slot in enumerate(block.slots, 1):
+                done = release if number == len(block.slots) else None
                 self._arrived[slot.entry.name] = data[slot.start : slot.start + slot.nbytes], done
             self._changed.notify_all()
 
