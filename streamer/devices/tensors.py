@@ -80,6 +80,7 @@ def tensors_from_storages(storages: Mapping[int, torch.Tensor], placed: Iterable
 def _tensors(cut: _Cutter, device: torch.device | str, placed: Iterable[Placed]) -> Batch:
     tensors = []
     whole = last_start = last_bytes = last_dtype = None
+    shaped: dict[tuple[int, ...], torch.Tensor] = {}
     for name, dtype, shape, start, nbytes, view in placed:
         if not nbytes:
             # Make it from bytes, since deterministic mode has no fill for the rarer dtypes.
@@ -90,8 +91,13 @@ def _tensors(cut: _Cutter, device: torch.device | str, placed: Iterable[Placed])
             whole = cut(start, nbytes, to_torch(dtype))
             last_start, last_bytes, last_dtype = start, nbytes, dtype
             if view is None and shape:
-                # Resize it in place, at half the cost of a view. Its size is the same.
-                tensors.append((name, whole.resize_(*shape)))
+                # Resize it in place, at half the cost of a view. Its size is the same. torch takes
+                # a shape from a tensor faster than from numbers.
+                if (like := shaped.get(shape)) is None:
+                    shaped[shape] = whole.resize_(*shape)
+                else:
+                    whole.resize_as_(like)
+                tensors.append((name, whole))
                 continue
         if view is None:
             tensors.append((name, whole.view(shape)))

@@ -50,7 +50,8 @@ _ZERO = Kind(
     "join them with the checkpoint's zero_to_fp32.py",
 )
 _ONE_OF_SEVERAL = r"consolidated\.0*[1-9]\d*\.pth|mp_rank_0*[1-9].*|.*world_size_(?!1_)\d+_rank.*"
-_UNFINISHED_NAME = r".*\.(incomplete|part|partial|crdownload|download|aria2)"
+_UNFINISHED_SUFFIXES = (".incomplete", ".part", ".partial", ".crdownload", ".download", ".aria2")
+_UNFINISHED_NAME = rf".*({'|'.join(map(re.escape, _UNFINISHED_SUFFIXES))})"
 
 _BY_BYTES = {
     rb"version https://git-lfs": Kind("a Git LFS pointer, not the weights", "run `git lfs pull`"),
@@ -210,7 +211,8 @@ def _first_members(head: bytes) -> list[bytes]:
 
 def doubt_about(name: str) -> Kind | None:
     """Why a file of this name may hold wrong tensors, although its headers are valid."""
-    return _named(_DOUBTFUL, name)
+    # Every load asks, and compiling the patterns takes as long as mapping a model.
+    return _named(_DOUBTFUL, name) if name.endswith((*_UNFINISHED_SUFFIXES, "_states.pt")) else None
 
 
 def is_one_of_several(name: str) -> bool:

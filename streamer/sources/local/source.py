@@ -7,7 +7,7 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePath
 
 from streamer.devices.memory import Memory, map_private
@@ -106,7 +106,8 @@ class FileSource(Source):
     """An open descriptor, which the caller closes."""
 
     fd: int
-    direct: DirectFile | None = None
+    job: Job | None = None
+    """Set if a cold file may be read past the page cache, for as long as this job lasts."""
 
     def __init__(self, fd: int, name: str, stamp: Stamp | None = None) -> None:
         self.fd = fd
@@ -115,8 +116,19 @@ class FileSource(Source):
         self.size, self.version = self.stamp.status.st_size, self.stamp.version
         self.head = self.read(0, min(self.size, PROBE_BYTES))
 
+    @cached_property
+    def cached(self) -> bool | None:  # type: ignore[override]
+        """Found when first needed, which it never is for a file that is only mapped."""
+        return is_cached(self.fd, self.size) if self.job else None
+
+    @cached_property
+    def direct(self) -> DirectFile | None:
+        return (
+            DirectFile(self.job, self.fd, self.name) if self.job and self.cached is False else None
+        )
+
     def reader(self, offset: int, nbytes: int) -> Reader:
-        return _FileReader(self, offset, self.direct)
+        return _FileReader(self, offset, self.direct if self.job else None)
 
     def exact_reader(self, offset: int, nbytes: int) -> Reader:
         return _FileReader(self, offset, None)
@@ -214,9 +226,7 @@ def adopt_file(job: Job, fd: int, name: str) -> Source:
 def _kept_open(job: Job, file: FileSource) -> Source:
     if isinstance(file, _HashedFile):
         return _IndirectFile(file)
-    file.cached = is_cached(file.fd, file.size)
-    if file.cached is False:
-        file.direct = DirectFile(job, file.fd, file.name)
+    file.job = job
     return file
 
 
