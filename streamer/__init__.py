@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from .api.reads import Read as Read
     from .api.verification import verify as verify
     from .config import Config as Config
-    from .integrations.transformers.pretrained import from_pretrained as from_pretrained
+    from .integrations.pretrained import from_pretrained as from_pretrained
     from .nn.module import load_into as load_into
     from .protocol.status import ModelStatus as ModelStatus
     from .spec import Shard as Shard
@@ -63,7 +63,7 @@ _MODULES = {
     "api.reads": ("Read",),
     "api.verification": ("verify",),
     "config": ("Config",),
-    "integrations.transformers.pretrained": ("from_pretrained",),
+    "integrations.pretrained": ("from_pretrained",),
     "nn.module": ("load_into",),
     "protocol.status": ("ModelStatus",),
     "spec": ("Shard",),
