@@ -92,8 +92,8 @@ class Registry:
 
     @contextmanager
     def lease(self, model: Model) -> Iterator[Allocation]:
-        """Count a client of a ready model. Do not await between finding the model and this call."""
-        allocation = model.allocation
+        """Count a client of a model. Do not await between finding the model and this call."""
+        allocation = model.loading.allocation if model.loading else model.allocation
         assert allocation is not None
         with self.budget.using(allocation):
             model.leases += 1

@@ -220,7 +220,9 @@ class DaemonClient:
     async def _grant(self, name: str, model_id: str | None) -> Grant:
         return await off_loop(lambda job: self._request_grant(job, name, model_id))
 
-    def _request_grant(self, job: Job, name: str, model_id: str | None) -> Grant:
+    def _request_grant(
+        self, job: Job, name: str, model_id: str | None, early: bool = False
+    ) -> Grant:
         _require_text("name", name)
         if model_id is not None:
             _require_text("id", model_id)
@@ -231,8 +233,8 @@ class DaemonClient:
             if not isinstance(health, dict) or not isinstance(health.get("socket"), str):
                 raise self._api.not_a_daemon()
             path, instance = health["socket"], health.get("instance")
-        token = self._api.token
-        return request_grant(job, path, name=name, id=model_id, token=token, instance=instance)
+        request = {"name": name, "id": model_id, "token": self._api.token, "instance": instance}
+        return request_grant(job, path, **request, early=early)
 
     def _status(self, body: Any) -> ModelStatus:
         try:
