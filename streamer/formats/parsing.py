@@ -1,5 +1,6 @@
 """What the formats share: the context of a load, limits, and ways to read headers."""
 
+import re
 import struct
 import zlib
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ MAX_NESTING = 100
 _CONCURRENCY = 64
 _LONGEST_GAP = 32 * KiB
 _LONGEST_RUN = MiB
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,12 @@ def is_shape(shape: object) -> bool:
             return False
         extent *= size or 1  # torch's strides overflow even if a size of zero makes it empty.
     return extent < 1 << 59
+
+
+def stays_inside(path: object) -> bool:
+    if not isinstance(path, str) or _UNSAFE.search(path):
+        return False
+    return not {"", ".."} & set(path.replace("\\", "/").split("/"))
 
 
 def _read_run(job: Job, source: Source, run: list[Span]) -> list[bytes]:

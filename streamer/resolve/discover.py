@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError, quote, quote_all
 from streamer.formats import READABLE, foreign
+from streamer.formats.channel.head import HEAD, Head
 from streamer.runtime.job import Job
 from streamer.sources import layouts, locate
 from streamer.sources.base import Location, Source, is_web_page
@@ -45,6 +46,8 @@ class Found(NamedTuple):
     """Set if the source is a folder."""
     names: Sequence[str] = ()
     """The folder's names to account for, if it can be listed."""
+    head: Head | None = None
+    """Set if the source is a channel, which has no files until a version is chosen."""
 
 
 def discover(job: Job, location: Location, variant: str | None, warn: Warn) -> Found:
@@ -95,19 +98,19 @@ def matching_files(job: Job, sources: Sequence[str], patterns: Sequence[str]) ->
         folder = name  # A path cannot be added to `hf://gpt2`, or to a page of the Hub.
     for pattern in patterns:
         subfolder, _, glob = pattern.rpartition("/")
-        inside = _join(folder, subfolder) if subfolder else folder
+        inside = join(folder, subfolder) if subfolder else folder
         if not glob:
             return [inside]
         with suppress(NotFoundError):
             children = locate(job, inside).children()
             if found := sorted(fnmatch.filter([glob] if children is None else children, glob)):
-                return [_join(inside, name) for name in found]
+                return [join(inside, name) for name in found]
     raise NotFoundError(
         f"{redact(folder)} has no file like {quote_all(list(patterns))}; check the path"
     )
 
 
-def _join(folder: str, path: str) -> str:
+def join(folder: str, path: str) -> str:
     base, mark, query = folder.partition("?") if folder.startswith("http") else (folder, "", "")
     return f"{base.rstrip('/')}/{path}{mark}{query}"
 
@@ -120,6 +123,8 @@ def _in_folder(job: Job, folder: Location, variant: str | None, warn: Warn) -> F
         raise
     except NotFoundError:
         return None
+    if names and HEAD in names:
+        return None  # A channel, which `find_source` looks for next.
     if names == [] and os.path.isabs(folder.name):
         raise NotFoundError(f"{folder.name} is an empty folder; fetch or mount the weights there")
     if names == [] or (names is None and folder.name.endswith((*layouts.WEIGHT_SUFFIXES, ".json"))):

@@ -5,6 +5,7 @@ import re
 
 from streamer.errors import FormatError, quote
 from streamer.formats import foreign, format_of
+from streamer.formats.parsing import stays_inside as stays_inside
 from streamer.runtime.job import Job
 from streamer.sources.base import Source
 from streamer.units import MiB
@@ -12,7 +13,6 @@ from streamer.units import MiB
 _LONGEST_INDEX = 256 * MiB
 _LONGEST_CONFIG = 64 * MiB
 _PARSED_ITEM_BYTES = 400  # For each member or container, besides its text.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 # The key, unless its value asks for what the naming rules choose anyway.
 _DECLARATION = rb'transformers_weights(?!"\s*:\s*(null|"model\.safetensors"))'
 
@@ -81,12 +81,6 @@ def declared_weights(job: Job, config: Source) -> str | None:
             "the model's folder"
         )
     return None if path is None else str(path).removeprefix("./")
-
-
-def stays_inside(path: object) -> bool:
-    if not isinstance(path, str) or _UNSAFE.search(path):
-        return False
-    return not {"", ".."} & set(path.replace("\\", "/").split("/"))
 
 
 def _read_json(job: Job, source: Source, nbytes: int) -> bytes:

@@ -23,7 +23,7 @@ class DiskFile:
         self._hidden = os.path.join(self._folder, f".streamer-{secrets.token_hex(8)}.tmp")
         self._open = ExitStack()
         job.add_cleanup(self._discard)
-        with _writing(path):
+        with writing(path):
             os.makedirs(self._folder, exist_ok=True)
             mode = _mode_of(path)
             _require_room(path, size)
@@ -45,16 +45,16 @@ class DiskFile:
         self._write(offset, data)
 
     def flush(self) -> None:
-        with _writing(self._path), self._open:
+        with writing(self._path), self._open:
             os.fsync(self._fd)
             if self._nameless:
                 # Only with a `dir_fd` does Python call `linkat`, which can follow this link.
                 os.link(f"/proc/self/fd/{self._fd}", self._hidden, src_dir_fd=self._fd)
 
     def publish(self) -> None:
-        with _writing(self._path):
+        with writing(self._path):
             os.replace(self._hidden, self._path)
-            _flush_folder(self._folder)
+            flush_folder(self._folder)
 
     def _discard(self) -> None:
         with suppress(OSError):
@@ -72,14 +72,14 @@ class DiskFile:
         return os.open(self._hidden, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode)
 
     def _write(self, offset: int, data: memoryview) -> None:
-        with _writing(self._path):
+        with writing(self._path):
             while data:
                 count = os.pwrite(self._fd, data, offset)
                 offset, data = offset + count, data[count:]
 
 
 def remove(path: str) -> None:
-    with _writing(path), suppress(FileNotFoundError):
+    with writing(path), suppress(FileNotFoundError):
         os.unlink(path)
 
 
@@ -103,7 +103,7 @@ def _require_room(path: str, size: int) -> None:
         )
 
 
-def _flush_folder(folder: str) -> None:
+def flush_folder(folder: str) -> None:
     try:
         fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -116,7 +116,7 @@ def _flush_folder(folder: str) -> None:
 
 
 @contextmanager
-def _writing(path: str) -> Iterator[None]:
+def writing(path: str) -> Iterator[None]:
     """Replace an `OSError` by an error that names the fix."""
     try:
         yield

@@ -58,7 +58,7 @@ def parse_options(
     shard_bytes: int | str | None,
     config: Config | None,
 ) -> SaveOptions:
-    path = _parse_path(destination)
+    path = parse_path(destination)
     by_suffix = _BY_SUFFIX.get(os.path.splitext(path)[1].lower())
     shards_without_suffix = shard_bytes is not None and not by_suffix
     into_folder = path.endswith("/") or os.path.isdir(path) or shards_without_suffix
@@ -91,7 +91,7 @@ def require_text(text: str) -> None:
         raise OptionError(f"{quote(text)} is not valid Unicode; check its encoding") from None
 
 
-def _parse_path(destination: str | os.PathLike[str]) -> str:
+def parse_path(destination: str | os.PathLike[str]) -> str:
     path = os.fsdecode(destination) if isinstance(destination, str | os.PathLike) else ""
     scheme = scheme_of(path)
     if scheme == "s3":

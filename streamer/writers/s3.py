@@ -4,17 +4,18 @@ import base64
 import hashlib
 import threading
 import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import botocore.config
 import torch
 from botocore import exceptions as errors
 
-from streamer.errors import DeniedError, NotFoundError, OptionError, SourceError, quote
+from streamer.errors import ConflictError, DeniedError, NotFoundError, OptionError, SourceError, quote
 from streamer.runtime.job import Job
 from streamer.sources.base import map_errors
 from streamer.sources.http.retry import retry, retry_after
@@ -27,10 +28,15 @@ from streamer.urls import split_bucket
 
 from .base import Backend
 
+T = TypeVar("T")
+
 _SMALLEST_PART = 5 * MiB
 _MOST_PARTS = 10_000
 _MOST_UPLOADS = 32
-_TRANSIENT_CODES = ("RequestTimeout", "ExpiredToken", "BadDigest", "InternalError")
+_TRANSIENT_CODES = (
+    *("RequestTimeout", "ExpiredToken", "BadDigest", "InternalError"),
+    "ConditionalRequestConflict",
+)
 _DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")
 
 
@@ -39,6 +45,13 @@ def part_size(size: int, wanted: int) -> int:
 
 
 def open_backend(job: Job, name: str) -> Backend:
+    job.add_cleanup((client := open_client(job, name)).close)
+    remove = partial(_clean_up, job, client.delete_object)
+    # One writer, since each keeps parts half full. The uploads still run side by side.
+    return Backend(1, partial(Upload, job, client), remove)
+
+
+def open_client(job: Job, name: str) -> Any:
     options: dict[str, Any] = {
         "connect_timeout": job.config.timeout,
         "read_timeout": job.config.timeout,
@@ -60,14 +73,11 @@ def open_backend(job: Job, name: str) -> Backend:
         )
     except (errors.BotoCoreError, ValueError) as error:
         raise SourceError(f"{name}: {error}; check the AWS configuration") from None
-    job.add_cleanup(client.close)
     parameters = _encryption(client.meta.endpoint_url)
     if settings.requester_pays:
         parameters["RequestPayer"] = "requester"
     client.meta.events.register("provide-client-params.s3", partial(_add_parameters, parameters))
-    remove = partial(_clean_up, job, client, "delete_object")
-    # One writer, since each keeps parts half full. The uploads still run side by side.
-    return Backend(1, partial(_Upload, job, client), remove)
+    return client
 
 
 def _encryption(url: str) -> dict[str, str]:
@@ -93,29 +103,29 @@ def _add_parameters(extra: dict[str, str], params: dict[str, Any], model: Any, *
         params.update({name: extra[name] for name in extra.keys() & model.input_shape.members})
 
 
-def _call(job: Job, client: Any, operation: str, path: str, **arguments: object) -> Any:
+def call(job: Job, operation: Callable[..., T], path: str, **arguments: object) -> T:
     bucket, key = split_bucket(path)
 
-    def attempt(_: object) -> Any:
+    def attempt(_: object) -> T:
         with map_errors(partial(_map_error, path), errors.BotoCoreError, errors.ClientError):
-            return getattr(client, operation)(Bucket=bucket, Key=key, **arguments)
+            return operation(Bucket=bucket, Key=key, **arguments)
 
     return retry(job, path, attempt)
 
 
-def _clean_up(job: Job, client: Any, operation: str, path: str, **arguments: object) -> None:
+def _clean_up(job: Job, operation: Callable[..., object], path: str, **arguments: object) -> None:
     """A call with few retries, in a job of its own, since `job` may have stopped."""
     with closing(Job(replace(job.config, retries=2))) as brief, suppress(NotFoundError):
-        _call(brief, client, operation, path, **arguments)
+        call(brief, operation, path, **arguments)
 
 
-class _Upload:
+class Upload:
     """A `PendingFile` on S3."""
 
     def __init__(self, job: Job, client: Any, path: str, size: int) -> None:
         self._job, self._path, self._size = job, path, size
-        self._call = partial(_call, job, client)
-        self._abort = partial(_clean_up, job, client, "abort_multipart_upload")
+        self._client = client
+        self._abort = partial(_clean_up, job, client.abort_multipart_upload)
         self._part_bytes = part_size(size, job.config.chunk_bytes)
         self._filling: dict[int, tuple[bytearray, int]] = {}
         self._parts: dict[int, dict[str, object]] = {}
@@ -123,9 +133,10 @@ class _Upload:
         uploads = min(max(uploads, 1), _MOST_UPLOADS)
         self._free_uploads = threading.Semaphore(uploads)
         self._uploaders = ThreadPoolExecutor(uploads, "streamer-upload")
-        self._by_crc = split_bucket(path)[0].endswith(_DIRECTORY_BUCKET)  # Those take no MD5.
+        self._by_crc = _takes_no_md5(path)
         algorithm = {"ChecksumAlgorithm": "CRC32"} if self._by_crc else {}
-        self._id: str | None = self._call("create_multipart_upload", path, **algorithm)["UploadId"]
+        begun = call(job, client.create_multipart_upload, path, **algorithm)
+        self._id: str | None = begun["UploadId"]
         job.add_cleanup(self._discard)
 
     def write(self, offset: int, data: memoryview, on_gpu: torch.Tensor | None = None) -> None:
@@ -153,7 +164,7 @@ class _Upload:
     def publish(self) -> None:
         parts = [self._parts[number] for number in sorted(self._parts)]
         upload = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
-        self._call("complete_multipart_upload", self._path, **upload)
+        call(self._job, self._client.complete_multipart_upload, self._path, **upload)
         self._id = None
 
     def _discard(self) -> None:
@@ -172,9 +183,9 @@ class _Upload:
     def _send(self, number: int, part: bytearray) -> None:
         try:
             self._job.raise_if_cancelled()
-            checksum = _crc32(part) if self._by_crc else _md5(part)
+            checksum = checksum_for(self._path, part)
             body = {"UploadId": self._id, "PartNumber": number, "Body": part, **checksum}
-            etag = self._call("upload_part", self._path, **body)["ETag"]
+            etag = call(self._job, self._client.upload_part, self._path, **body)["ETag"]
             listed = checksum if self._by_crc else {}
             self._parts[number] = {"PartNumber": number, "ETag": etag, **listed}
         except Exception as error:
@@ -183,13 +194,15 @@ class _Upload:
             self._free_uploads.release()
 
 
-def _md5(part: bytearray) -> dict[str, str]:
-    digest = hashlib.md5(part, usedforsecurity=False).digest()
+def checksum_for(path: str, data: bytes | bytearray) -> dict[str, str]:
+    if _takes_no_md5(path):
+        return {"ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
     return {"ContentMD5": base64.b64encode(digest).decode()}
 
 
-def _crc32(part: bytearray) -> dict[str, str]:
-    return {"ChecksumCRC32": base64.b64encode(zlib.crc32(part).to_bytes(4)).decode()}
+def _takes_no_md5(path: str) -> bool:
+    return split_bucket(path)[0].endswith(_DIRECTORY_BUCKET)
 
 
 def _map_error(path: str, error: Exception) -> Exception:
@@ -204,6 +217,8 @@ def _map_error(path: str, error: Exception) -> Exception:
             return TransientError(answer, after, throttled=throttled)
         if status in (401, 403):
             return DeniedError(f"writing {path} was denied ({answer}); check the credentials")
+        if status == 412:
+            return ConflictError(f"{path} was changed by another writer ({answer}); try again")
         if status == 404:
             return NotFoundError(f"cannot write {path} ({answer}); check the bucket")
         return SourceError(f"cannot write {path} ({answer}); check the URL and the server")
@@ -218,6 +233,6 @@ def _map_error(path: str, error: Exception) -> Exception:
             f"cannot write {path}: the server's certificate is not trusted; "
             "name its CA in AWS_CA_BUNDLE"
         )
-    if isinstance(error, errors.ConnectionError | errors.HTTPClientError):
+    if isinstance(error, errors.ConnectionError | errors.HTTPClientError | errors.IncompleteReadError):
         return TransientError(type(error).__name__)
     return SourceError(f"cannot write {path} ({type(error).__name__}); check the AWS configuration")

@@ -85,7 +85,7 @@ def storages_of(
         groups.setdefault(key, {})[name] = tensor
     storages, downloader = [], _Downloader(job, limit)
     for whole, views in map(_whole_of, groups.values()):
-        chunks = downloader.add(whole) if whole.is_cuda else partial(_host_chunks, whole, limit)
+        chunks = downloader.add(whole) if whole.is_cuda else partial(host_chunks, whole, limit)
         storages.append(OutputStorage(views, from_torch(whole.dtype), whole.nbytes, chunks))
     return storages
 
@@ -104,7 +104,7 @@ def _whole_of(group: dict[str, torch.Tensor]) -> tuple[torch.Tensor, list[Output
     ]
 
 
-def _host_chunks(tensor: torch.Tensor, limit: int) -> Chunks:
+def host_chunks(tensor: torch.Tensor, limit: int) -> Chunks:
     """The values, in row-major order, of a tensor that is not on a GPU."""
     for part in _slices(tensor, limit):
         part = row_major_bits(part)

@@ -1,0 +1,1 @@
+"""A channel of published versions. docs/reference/channels.md specifies the format."""

@@ -1,0 +1,1 @@
+"""Publishing versions: `snapshot` finds what changed, and a `Target` makes it appear."""
