@@ -24,6 +24,7 @@ _SIDE_FILE = re.compile(
     r"|png|jpe?g|gif|webp|svg|mp[34]|wav|flac|ogg|webm)"
     r"|(readme|licen[cs]e|notice|copying|use_policy|(model|docker|make)file)([_-]\w+)?"
     r"|.*(token|spiece|sentencepiece|spm|bpe).*\.model(\.v\w+)?|(openvino_\w*)?tokenizer\.bin"
+    r"|manifest|delta-\d{5}"  # Those of a channel's full version.
     # A trainer's own files.
     r"|latest|events\.out\..*|.*optim_states\.pt"
     r"|(training_args|optim(izer)?|(lr_)?scheduler|rng|random|trainer|custom_checkpoint"

@@ -6,18 +6,21 @@ import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
-import torch
-
-from streamer.devices.gds import Gds
 from streamer.errors import BudgetError, DeniedError, OptionError, SourceError
 from streamer.runtime.job import Job
+
+if TYPE_CHECKING:
+    import torch
+
+    from streamer.devices.gds import Gds
 
 
 class DiskFile:
     """A `PendingFile` with no name, or else a hidden one, in the folder of `path`."""
 
-    def __init__(self, job: Job, gds: Gds | None, path: str, size: int) -> None:
+    def __init__(self, job: Job, gds: "Gds | None", path: str, size: int) -> None:
         self._job, self._gds, self._path = job, gds, path
         self._folder = os.path.dirname(path)
         self._hidden = os.path.join(self._folder, f".streamer-{secrets.token_hex(8)}.tmp")
@@ -26,7 +29,7 @@ class DiskFile:
         with writing(path):
             os.makedirs(self._folder, exist_ok=True)
             mode = _mode_of(path)
-            _require_room(path, size)
+            require_room(path, size)
             self._fd = self._create(0o666 if mode is None else mode)
             self._open.callback(os.close, self._fd)
             if mode is not None:
@@ -36,7 +39,7 @@ class DiskFile:
             if gds is not None:
                 self._direct = self._open.enter_context(gds.opened(self._fd, path, os.O_WRONLY))
 
-    def write(self, offset: int, data: memoryview, on_gpu: torch.Tensor | None = None) -> None:
+    def write(self, offset: int, data: memoryview, on_gpu: "torch.Tensor | None" = None) -> None:
         self._job.raise_if_cancelled()
         if self._gds is not None and on_gpu is not None:
             start, stop = self._gds.write(self._direct, offset, on_gpu)
@@ -94,7 +97,7 @@ def _mode_of(path: str) -> int | None:
     return mode & 0o777
 
 
-def _require_room(path: str, size: int) -> None:
+def require_room(path: str, size: int) -> None:
     status = os.statvfs(os.path.dirname(path))
     free = (status.f_bavail if os.geteuid() else status.f_bfree) * status.f_frsize
     if status.f_blocks and size > free:  # Some FUSE mounts report no size at all.
