@@ -57,5 +57,7 @@ async def index_versioned(
                 raise OptionError(f"{redact(source)} is a channel, so give it alone, not in a list")
             return await resolve_update(job, source, spec, head=each.head)
     if spec.version is not None:
-        raise OptionError(f"{redact(sources[0])} is no channel, so it has no versions; leave it out")
+        raise OptionError(
+            f"{redact(sources[0])} is no channel, so it has no versions; leave it out"
+        )
     return None

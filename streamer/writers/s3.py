@@ -15,7 +15,14 @@ import botocore.config
 import torch
 from botocore import exceptions as errors
 
-from streamer.errors import ConflictError, DeniedError, NotFoundError, OptionError, SourceError, quote
+from streamer.errors import (
+    ConflictError,
+    DeniedError,
+    NotFoundError,
+    OptionError,
+    SourceError,
+    quote,
+)
 from streamer.runtime.job import Job
 from streamer.sources.base import map_errors
 from streamer.sources.http.retry import retry, retry_after
@@ -233,6 +240,8 @@ def _map_error(path: str, error: Exception) -> Exception:
             f"cannot write {path}: the server's certificate is not trusted; "
             "name its CA in AWS_CA_BUNDLE"
         )
-    if isinstance(error, errors.ConnectionError | errors.HTTPClientError | errors.IncompleteReadError):
+    if isinstance(
+        error, errors.ConnectionError | errors.HTTPClientError | errors.IncompleteReadError
+    ):
         return TransientError(type(error).__name__)
     return SourceError(f"cannot write {path} ({type(error).__name__}); check the AWS configuration")

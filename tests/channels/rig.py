@@ -62,6 +62,8 @@ def update(channel, held_version, held_file, version=None, channel_id=None):
 
     async def opener(job):
         held = replace(await resolve(job, [str(held_file)], LoadSpec()), channel_id=channel_id)
-        return await resolve_update(job, str(channel), LoadSpec(version=version), held_version, held)
+        return await resolve_update(
+            job, str(channel), LoadSpec(version=version), held_version, held
+        )
 
     return run_blocking(pipeline.collect(opener, parse_options({})))

@@ -219,7 +219,10 @@ class Update:
             number, future = self._running.popleft()
             if (patch := future.result()) is None or delta is None:
                 continue
-            if len(patch[2]) >= self._snapshot.block_bytes or delta.unsent_bytes > self._most_unsent:
+            if (
+                len(patch[2]) >= self._snapshot.block_bytes
+                or delta.unsent_bytes > self._most_unsent
+            ):
                 self._whole.add(number)
                 continue
             delta.add(number, *patch)

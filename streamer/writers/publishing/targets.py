@@ -174,7 +174,9 @@ class ChannelTarget(Target):
         try:
             for match in filter(None, (FOLDER.fullmatch(it[:-1]) for it in self._names(job))):
                 name, version = match[0], int(match[1])
-                if version < head.oldest or (version <= head.newest and name != head.folder(version)):
+                if version < head.oldest or (
+                    version <= head.newest and name != head.folder(version)
+                ):
                     self._store.remove_folder(job, name)
         except StreamerError as error:
             job.warn(f"old versions of {self._root} could not be removed: {error}")
