@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError, quote, quote_all
 from streamer.formats import READABLE, foreign
-from streamer.formats.channel.head import HEAD, Head
+from streamer.formats.channel.head import HEAD
 from streamer.runtime.job import Job
 from streamer.sources import layouts, locate
 from streamer.sources.base import Location, Source, is_web_page
@@ -46,8 +46,6 @@ class Found(NamedTuple):
     """Set if the source is a folder."""
     names: Sequence[str] = ()
     """The folder's names to account for, if it can be listed."""
-    head: Head | None = None
-    """Set if the source is a channel, which has no files until a version is chosen."""
 
 
 def discover(job: Job, location: Location, variant: str | None, warn: Warn) -> Found:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from streamer.errors import DeniedError, NotFoundError, OptionError
+from streamer.formats.channel.head import Head
 from streamer.formats.index import Index
 from streamer.runtime.job import Job
 from streamer.sources import layouts
@@ -18,6 +19,12 @@ from .discover import Found, OpenFile, discover
 IndexPlain = Callable[[Sequence[str], LoadSpec], Awaitable[Index]]
 
 
+class _Channel(Found):
+    """It has no files until a version is chosen."""
+
+    head: Head
+
+
 def find_source(job: Job, locator: Locator, spec: LoadSpec, source: str) -> Found:
     """`discover`, but a channel is found too. A plain checkpoint costs no further request."""
     location = locator.locate(source)
@@ -25,7 +32,9 @@ def find_source(job: Job, locator: Locator, spec: LoadSpec, source: str) -> Foun
     def as_channel() -> Found | None:
         if not location.name.endswith((*layouts.WEIGHT_SUFFIXES, ".json")):
             with suppress(NotFoundError, DeniedError):
-                return Found([], head=read_head(job, source))
+                channel = _Channel([])
+                channel.head = read_head(job, source)
+                return channel
         return None
 
     if spec.version is not None and (found := as_channel()):
@@ -52,7 +61,7 @@ async def index_versioned(
 ) -> Index | None:
     """The index of a published version, or `None` if the sources are a plain checkpoint."""
     for source, each in zip(sources, found, strict=True):
-        if each.head is not None:
+        if isinstance(each, _Channel):
             if len(sources) > 1:
                 raise OptionError(f"{redact(source)} is a channel, so give it alone, not in a list")
             return await resolve_update(job, source, spec, head=each.head)
