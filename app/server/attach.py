@@ -1,29 +1,47 @@
-"""The daemon's end of the attach protocol (see `streamer.protocol.attach`)."""
+"""The daemon's end of the attach protocol (see `streamer.protocol.attach`).
+
+`streamer run` serves it too, so it imports nothing of the HTTP server's.
+"""
 
 import asyncio
 import json
 import logging
 import os
 import socket
+import time
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from streamer import errors
 from streamer.errors import quote
 from streamer.protocol import attach as wire
+from streamer.protocol.arrivals import HEARTBEAT_SECONDS, arrivals_frame
+from streamer.resident.segments import Segment
 
 from ..logs import event
-from ..store.model import Model
+from ..store.model import Alias, Model
 from ..store.registry import Registry
-from .auth import token_matches
-from .services import Services
+
+if TYPE_CHECKING:
+    from .services import Services
+
+Request = dict[str, Any]
+Serve = Callable[[socket.socket, Request], Coroutine[Any, Any, None]]
 
 _LONGEST_REQUEST = 16 * 1024
 _REQUEST_SECONDS = 10.0
+_POLL_SECONDS = 0.01
 
 
-async def serve_attachments(services: Services, listener: socket.socket) -> None:
+async def serve_attachments(services: "Services", listener: socket.socket) -> None:
     """Accept clients until cancelled."""
+    await accept_clients(listener, partial(_serve_if_allowed, services))
+
+
+async def accept_clients(listener: socket.socket, serve: Serve) -> None:
+    """Call `serve` with each client's request, and tell the client of its errors."""
     listener.setblocking(False)
     async with asyncio.TaskGroup() as clients:
         while True:
@@ -33,18 +51,17 @@ async def serve_attachments(services: Services, listener: socket.socket) -> None
                 event("accept_failed", logging.WARNING, message=str(error))
                 await asyncio.sleep(0.5)
             else:
-                clients.create_task(_serve_client(services, connection))
+                clients.create_task(_serve_client(serve, connection))
 
 
-async def _serve_client(services: Services, connection: socket.socket) -> None:
+async def _serve_client(serve: Serve, connection: socket.socket) -> None:
     with connection, suppress(OSError):
         connection.setblocking(False)
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):
                 request = await _receive_request(connection)
-            await _lease(services.registry, connection, await _model_for(services, request))
+            await serve(connection, request)
         except errors.StreamerError as error:
-            await services.registry.wait_until_saved()
             frame = wire.error_frame(error.code, str(error))
             await asyncio.get_running_loop().sock_sendall(connection, frame)
         except OSError:
@@ -53,7 +70,11 @@ async def _serve_client(services: Services, connection: socket.socket) -> None:
             logging.getLogger(__name__).exception("an attach failed unexpectedly")
 
 
-async def _model_for(services: Services, request: dict[str, Any]) -> Model:
+async def _serve_if_allowed(
+    services: "Services", connection: socket.socket, request: Request
+) -> None:
+    from .auth import token_matches
+
     if request.get("instance") not in (None, services.instance):
         raise errors.UnreachableError(
             "the socket here is not that of the daemon at the URL, or the daemon has "
@@ -61,24 +82,40 @@ async def _model_for(services: Services, request: dict[str, Any]) -> Model:
         )
     if services.token and not token_matches(services.token, request.get("token")):
         raise errors.UnauthorizedError("attaching needs the token; pass Client(token=...)")
-    alias = await services.registry.when_ready(request["name"])
-    if request.get("id") not in (None, alias.model.id):
-        raise errors.ConflictError(
-            f"{quote(alias.name)} is the model {alias.model.id}, not {quote(request['id'])}; "
-            "attach by id, or load those weights again"
-        )
-    return alias.model
+    await lend(services.registry, connection, request)
 
 
-async def _lease(registry: Registry, connection: socket.socket, model: Model) -> None:
-    """Send the model's descriptor and table, and hold the lease until the client disconnects."""
-    loop, info = asyncio.get_running_loop(), model.info
+async def lend(
+    registry: Registry,
+    connection: socket.socket,
+    request: Request,
+    hear: Callable[[bytes], object] = len,
+) -> None:
+    """Hand over a model, and hold its lease until the client hangs up. `hear` gets what it says."""
+    loop = asyncio.get_running_loop()
+    try:
+        model = await _model_for(registry, request)
+    except errors.StreamerError:
+        await registry.wait_until_saved()
+        raise
     with registry.lease(model) as allocation:
         await registry.wait_until_saved()
-        segment, tier = allocation.segment, allocation.tier
+        segment, tier, info = allocation.segment, allocation.tier, model.info
         assert segment is not None
+        table, loading = allocation.table, model.state != "ready"
+        if loading and (early_table := segment.early_table):
+            table = await asyncio.to_thread(early_table)
+        while not table and model.loading:  # It is being sealed.
+            await asyncio.sleep(_POLL_SECONDS)
+        if model.error:
+            raise errors.error_for(model.error.code, str(model.error))
         manifest = wire.Manifest(
-            id=info.id, device=info.device, tier=tier, size=segment.size, gpu_uuid=info.gpu_uuid
+            id=info.id,
+            device=info.device,
+            tier=tier,
+            size=segment.size,
+            gpu_uuid=info.gpu_uuid,
+            loading=loading,
         )
         fd = segment.descriptor_for_client()
         try:
@@ -87,12 +124,61 @@ async def _lease(registry: Registry, connection: socket.socket, model: Model) ->
         finally:
             os.close(fd)
         event("attached", id=model.id, clients=model.leases)
-        await loop.sock_sendall(connection, wire.frame(allocation.table))
-        while await loop.sock_recv(connection, 4096):
-            pass
+        await loop.sock_sendall(connection, wire.frame(table or allocation.table))
+        news = asyncio.create_task(_announce(connection, model, segment)) if loading else None
+        try:
+            while said := await loop.sock_recv(connection, 4096):
+                hear(said)
+        finally:
+            if news:
+                news.cancel()
+                await asyncio.gather(news, return_exceptions=True)
 
 
-async def _receive_request(connection: socket.socket) -> dict[str, Any]:
+async def _model_for(registry: Registry, request: Request) -> Model:
+    alias = None
+    if request.get("early") is True:
+        alias = await _when_filling(registry, request["name"])
+    alias = alias or await registry.when_ready(request["name"])
+    if request.get("id") not in (None, alias.model.id):
+        raise errors.ConflictError(
+            f"{quote(alias.name)} is the model {alias.model.id}, not {quote(request['id'])}; "
+            "attach by id, or load those weights again"
+        )
+    return alias.model
+
+
+async def _when_filling(registry: Registry, name: str) -> Alias | None:
+    """The name's alias once a client may have its unfinished segment. `None` if it gets ready."""
+    ready = asyncio.create_task(registry.when_ready(name))
+    try:
+        while not ready.done():
+            with suppress(errors.UnknownModelError):
+                loading = (alias := registry.find(name)).model.loading
+                if loading and (segment := loading.allocation.segment) and segment.early_table:
+                    return alias
+            await asyncio.wait([ready], timeout=_POLL_SECONDS)
+        ready.result()
+        return None
+    finally:
+        ready.cancel()
+
+
+async def _announce(connection: socket.socket, model: Model, segment: Segment) -> None:
+    """Say what has arrived, until the load ends. Each frame replaces the last."""
+    send = partial(asyncio.get_running_loop().sock_sendall, connection)
+    said, due = None, 0.0
+    while model.loading:
+        if (arrived := segment.arrived) is not said or time.monotonic() > due:
+            await send(arrivals_frame(arrived))
+            said, due = arrived, time.monotonic() + HEARTBEAT_SECONDS
+        await asyncio.sleep(_POLL_SECONDS)
+    await send(arrivals_frame(segment.arrived if model.error else [(0, segment.size)]))
+    if model.error:
+        await send(wire.error_frame(model.error.code, str(model.error)))
+
+
+async def _receive_request(connection: socket.socket) -> Request:
     length = int.from_bytes(await _receive(connection, wire.LENGTH_BYTES), "little")
     request = None
     if length <= _LONGEST_REQUEST:

@@ -92,9 +92,9 @@ def map_shared(fd: int, nbytes: int) -> Bytes:
     return _map(nbytes, mmap.MAP_SHARED, fd, None)
 
 
-def map_private(fd: int, nbytes: int, keep: object = None) -> Bytes:
+def map_private(fd: int, nbytes: int, keep: object = None, offset: int = 0) -> Bytes:
     """A copy-on-write mapping. `keep` lives until it is unmapped."""
-    return _map(nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd, keep)
+    return _map(nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd, keep, offset)
 
 
 def make_huge(address: int) -> bool:
@@ -109,7 +109,7 @@ def make_huge(address: int) -> bool:
     return not failed or ctypes.get_errno() in (errno.EAGAIN, errno.EBUSY)
 
 
-def _map(nbytes: int, flags: int, fd: int, keep: object) -> Bytes:
+def _map(nbytes: int, flags: int, fd: int, keep: object, offset: int = 0) -> Bytes:
     if not nbytes:
         return np.empty(0, np.uint8)
     length = align(nbytes, mmap.PAGESIZE)
@@ -117,7 +117,7 @@ def _map(nbytes: int, flags: int, fd: int, keep: object) -> Bytes:
     reserved = _mmap(None, length + HUGE_PAGE, _PROT_NONE, _ANONYMOUS | _MAP_NORESERVE, -1)
     address = align(reserved, HUGE_PAGE)
     try:
-        _mmap(address, length, _READ_WRITE, flags | _MAP_FIXED, fd)
+        _mmap(address, length, _READ_WRITE, flags | _MAP_FIXED, fd, offset)
     except BaseException:
         _libc.munmap(reserved, length + HUGE_PAGE)
         raise
@@ -130,8 +130,10 @@ def _map(nbytes: int, flags: int, fd: int, keep: object) -> Bytes:
     return np.asarray(region)
 
 
-def _mmap(address: int | None, length: int, protection: int, flags: int, fd: int) -> int:
-    result: int = _libc.mmap(address, length, protection, flags, fd, 0)
+def _mmap(
+    address: int | None, length: int, protection: int, flags: int, fd: int, at: int = 0
+) -> int:
+    result: int = _libc.mmap(address, length, protection, flags, fd, at)
     if result != _MAP_FAILED:
         return result
     code = ctypes.get_errno()

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from operator import attrgetter
 
 import torch
@@ -12,7 +13,7 @@ from streamer.distributed.agreement import agree_on_route
 from streamer.distributed.ranks import Ranks, joined
 from streamer.errors import OptionError
 from streamer.formats.index import Index
-from streamer.planning.plan import Plan, make_plan
+from streamer.planning.plan import make_plan
 from streamer.planning.selection import Target, sharded
 from streamer.resolve.resolver import resolve
 from streamer.runtime.bridge import run_blocking
@@ -25,6 +26,7 @@ from streamer.transfer.executor import execute
 from .delivery import Consumer, TensorDestination
 from .options import Options
 from .via import resolve_via
+from .waves import Waves, are_arriving
 
 SourcesOrOpener = Sequence[str] | Callable[[Job], Awaitable[Index]]
 """Source strings, or a function that opens something else as an index."""
@@ -49,18 +51,20 @@ async def load_index(
     """The stages after `resolve`."""
     spec, config = options.spec, options.config
 
-    def make_ready() -> tuple[Sequence[Target], Plan, TensorDestination]:
+    def make_ready() -> tuple[Sequence[Target], Callable[[], Awaitable[None]]]:
         job.claim_memory(index.files[0].name, len(index.entries) * _PLANNED_BYTES)
         targets = consumer.choose(sharded(index, spec, job.warn), options)
+        if are_arriving(targets) and not (ranks or index.checks):
+            return targets, partial(Waves(targets, options, consumer).run, job)
         route = agree_on_route(ranks, index, targets, spec, config) if ranks else None
         mappings = _map_sources(job, index, targets, options)
         destination = TensorDestination(targets, options, consumer)
         slabs = destination.slabs
         plan = make_plan(targets, index.checks, config, slabs=slabs, mappings=mappings, route=route)
-        return targets, plan, destination
+        return targets, partial(execute, job, plan, destination, ranks)
 
-    targets, plan, destination = await job.run(make_ready)
-    await execute(job, plan, destination, ranks)
+    targets, transfer = await job.run(make_ready)
+    await transfer()
     return list(map(_NAME, targets))
 
 

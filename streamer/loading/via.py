@@ -63,6 +63,7 @@ def _fields(options: Options) -> LoadFields:
         "variant": spec.variant,
         "include": spec.include,
         "exclude": spec.exclude,
+        "version": spec.version,
         "verify": spec.verify,
         "key": spec.key,
         "read_timeout": None if config.timeout == default.timeout else config.timeout,

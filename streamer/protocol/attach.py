@@ -3,6 +3,8 @@
 A frame is an 8-byte little-endian length and that much JSON. The client sends one frame. The
 daemon answers with an error frame, or with a manifest frame that carries the segment's descriptor
 and then a frame of table rows. The connection then stays open as the client's lease.
+
+A client that asks to be `early` may get a model that is still loading. See `arrivals`.
 """
 
 import json
@@ -11,7 +13,7 @@ import select
 import socket
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 
 from streamer.errors import DaemonError, UnreachableError, error_for
@@ -39,6 +41,8 @@ class Manifest:
     """What the descriptor is: `host` for a file, `gpu` for a CUDA allocation."""
     size: int
     gpu_uuid: str | None = None
+    loading: bool = False
+    """Only the ranges that later frames announce may be used."""
 
 
 class Lease(socket.socket):
@@ -61,6 +65,11 @@ class Grant:
     def close_descriptor(self) -> None:
         """Dropping the grant does this too. Holding this bound method keeps the grant."""
         self._close()
+
+    def report(self, **receipt: int) -> None:
+        """Tell `streamer run` what was read. A daemon ignores it."""
+        with suppress(OSError):
+            self.lease.send(frame(json.dumps(receipt).encode()), socket.MSG_NOSIGNAL)
 
     @contextmanager
     def ended_on_failure(self) -> Iterator[None]:
@@ -94,8 +103,8 @@ def request_grant(job: Job, path: str, **request: object) -> Grant:
                 # No model has the empty name, so a daemon that lives refuses it at once.
                 with _asking(job, path, name="") as probe, probe:
                     probe.recv(1)
-            manifest = _parse_manifest(_receive_frame(lease, fds))
-            table = _receive_frame(lease, fds)
+            manifest = _parse_manifest(receive_frame(lease, fds))
+            table = receive_frame(lease, fds)
             if len(fds) != 1:
                 raise DaemonError("the model's descriptor did not arrive; raise `ulimit -n`")
             return Grant(manifest, table, fds.pop(), lease)
@@ -138,7 +147,7 @@ def _parse_manifest(body: bytes) -> Manifest:
     raise DaemonError(f"the socket does not speak attach protocol {PROTOCOL}; check its path")
 
 
-def _receive_frame(connection: socket.socket, fds: list[int]) -> bytes:
+def receive_frame(connection: socket.socket, fds: list[int]) -> bytes:
     length = int.from_bytes(_receive(connection, LENGTH_BYTES, fds), "little")
     if length > _LONGEST_FRAME:
         raise DaemonError("the socket does not speak the attach protocol; check its path")

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from streamer.config import Config
 from streamer.devices import Device
@@ -15,6 +16,7 @@ from streamer.formats.index import Index
 from streamer.planning.blocks import Block, raw_block
 from streamer.planning.plan import Plan, make_plan
 from streamer.planning.selection import targets_for
+from streamer.protocol.arrivals import covers, with_range
 from streamer.protocol.table import encode_table
 from streamer.runtime.job import Job, Stopped
 from streamer.runtime.meter import Meter
@@ -25,6 +27,7 @@ from streamer.transfer.destination import Destination, Release
 from streamer.transfer.executor import execute
 from streamer.units import MiB, align
 
+from .announcing import cut_slabs, is_final_on_arrival
 from .segments import MemfdSegment, Segment
 
 _ALIGNMENT = 256
@@ -109,14 +112,19 @@ async def fill_resident(
     """Fill and seal a segment, and return its table. The caller made room, and closes it."""
     await job.run(watch_gpus, job, layout.plan.blocks)
     segment = await job.run(make_segment)
-    destination = await job.run(_SegmentDestination, segment)
+    destination = await job.run(_SegmentDestination, segment, layout)
+    make_table = cache(partial(table_of, layout))
+    if destination.announces:
+        segment.early_table = make_table
     try:
-        plan = await _copy_replica(job, layout, destination, replica) if replica else layout.plan
-        await execute(job, plan, destination)
+        plan = layout.plan
+        if replica and not segment.arrived:
+            plan = await _copy_replica(job, layout, destination, replica)
+        await execute(job, await job.run(destination.left_of, job, plan), destination)
         job.meter.hold_host_figure()
     finally:
         await job.run(destination.mapping.clear)
-    table = await job.run(table_of, layout)
+    table = await job.run(make_table)
     await job.run(segment.seal, table)
     return table
 
@@ -124,13 +132,43 @@ async def fill_resident(
 class _SegmentDestination(Destination):
     has_memory = True
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: Segment, layout: Layout) -> None:
         self.mapping = [segment.writable()]
-        """Clearing it unmaps the segment, as sealing needs."""
-        self.prefault = segment.prefault
+        """Clear it before sealing."""
+        self._segment, self.prefault = segment, segment.prefault
+        self.announces = segment.gpu is None and is_final_on_arrival(layout.plan)
+        self._padded = {
+            it.start + it.nbytes: it.start + align(it.nbytes, _ALIGNMENT)
+            for it in layout.plan.blocks
+            if it.nbytes
+        }
+
+    def left_of(self, job: Job, plan: Plan) -> Plan:
+        """Leave out what an earlier attempt announced, which readers would use as scratch."""
+        if not self.announces:
+            return plan
+        left, arrived = [], self._segment.arrived
+        for block in cut_slabs(plan).blocks:
+            if not (block.nbytes and covers(arrived, block.start, block.start + block.nbytes)):
+                left.append(block)
+                continue
+            job.meter.total_bytes += block.stored_bytes
+            job.meter.total_tensors += len(block.slots)
+            _count_as_loaded(job.meter, block)
+        return replace(plan, blocks=left)
 
     def memory_for(self, block: Block) -> Memory:
         return self.mapping[0][block.start : block.start + block.nbytes]
+
+    def receive(self, block: Block, memory: list[Memory], release: Release) -> None:
+        if self.announces and block.nbytes:
+            stop = self._padded.get(stop := block.start + block.nbytes, stop)
+            self._segment.arrived = with_range(self._segment.arrived, block.start, stop)
+
+
+def _count_as_loaded(meter: Meter, block: Block) -> None:
+    meter.completed.add(block.stored_bytes)
+    meter.tensors.add(len(block.slots))
 
 
 class _ReplicaDestination(Destination):
@@ -138,17 +176,18 @@ class _ReplicaDestination(Destination):
 
     has_memory, counted = True, False
 
-    def __init__(self, job: Job, segment: _SegmentDestination, blocks: Sequence[Block]) -> None:
+    def __init__(self, job: Job, segment: _SegmentDestination, layout: Layout) -> None:
         self._meter, self._segment, self.prefault = job.meter, segment, segment.prefault
-        self.left = {block.start: block for block in blocks if block.nbytes}
+        self.left = {block.start: block for block in layout.plan.blocks if block.nbytes}
+        self._is_final = not layout.weak_version  # Or else the origin may replace them all.
 
     def memory_for(self, block: Block) -> Memory:
         return self._segment.memory_for(block)
 
     def receive(self, block: Block, memory: list[Memory], release: Release) -> None:
-        done = self.left.pop(block.start)
-        self._meter.completed.add(done.stored_bytes)
-        self._meter.tensors.add(len(done.slots))
+        _count_as_loaded(self._meter, self.left.pop(block.start))
+        if self._is_final:
+            self._segment.receive(block, memory, release)
 
     def count_left(self, sign: int) -> None:
         self._meter.total_bytes += sign * sum(block.stored_bytes for block in self.left.values())
@@ -167,7 +206,7 @@ async def _copy_replica(
     async with open_replica(copying) as source:
         if source is None:
             return plan
-        destination = _ReplicaDestination(job, segment, plan.blocks)
+        destination = _ReplicaDestination(job, segment, layout)
         blocks = [
             replace(raw_block(block.device, [(source, start, block.nbytes, 0)]), start=start)
             for start, block in destination.left.items()

@@ -4,13 +4,15 @@ import errno
 import fcntl
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
 from streamer.devices import memory
 from streamer.devices.memory import HUGE_PAGE, Bytes, Memory
 from streamer.errors import BudgetError
-from streamer.runtime.linux import create_memfd, seal_memfd
+from streamer.protocol.arrivals import Ranges
+from streamer.runtime.linux import create_memfd, seal_memfd, seal_memfd_for_others
 from streamer.units import align, format_size
 
 
@@ -20,6 +22,10 @@ class Segment(ABC):
     fd: int
     size: int
     gpu: int | None = None
+    arrived: Ranges = ()
+    """What is final, and so is never written again, even if the load starts anew."""
+    early_table: Callable[[], bytes] | None = None
+    """Set while clients may attach to it before it is sealed. It blocks."""
 
     @abstractmethod
     def writable(self) -> Memory: ...
@@ -31,7 +37,7 @@ class Segment(ABC):
         """Ready a part of the writable mapping, just before it is filled."""
 
     def seal(self, table: bytes) -> None:  # noqa: B027 (optional)
-        """Call once the writable mapping is dropped. A segment that outlives us keeps `table`."""
+        """Call once no view of `writable` is left. A segment that outlives us keeps `table`."""
 
     def allocated(self) -> int:
         """How much of its memory it has taken so far."""
@@ -57,13 +63,16 @@ class HostSegment(Segment):
         self.fd = fd
         self.size = nbytes
         self._base = 0
+        self._mapping: Bytes | None = None
         self._tried = bytearray(nbytes // HUGE_PAGE)
 
     def writable(self) -> Bytes:
-        os.ftruncate(self.fd, self.size)
-        mapping = memory.map_shared(self.fd, self.size)
-        self._base = memory.address_of(mapping)
-        return mapping
+        """It is kept until the seal, since no other can be made once a client has attached."""
+        if self._mapping is None:
+            os.ftruncate(self.fd, self.size)
+            self._mapping = memory.map_shared(self.fd, self.size)
+            self._base = memory.address_of(self._mapping)
+        return self._mapping
 
     def readable(self) -> Bytes:
         return memory.map_private(self.fd, self.size)
@@ -81,13 +90,39 @@ class HostSegment(Segment):
     def allocated(self) -> int:
         return os.fstat(self.fd).st_blocks * 512
 
+    def seal(self, table: bytes) -> None:
+        self._mapping = self.early_table = None
+
+    def close(self) -> None:
+        self._mapping = self.early_table = None
+        super().close()
+
+    def _open_again(self) -> int:
+        # Open it by its descriptor, since its path may name another file by now.
+        return os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
+
 
 class MemfdSegment(HostSegment):
     def __init__(self, nbytes: int) -> None:
         super().__init__(create_memfd("streamer-model"), nbytes)
+        self._sealed = self._lent_early = False
 
     def seal(self, table: bytes) -> None:
-        seal_memfd(self.fd)
+        super().seal(table)
+        try:
+            seal_memfd(self.fd)
+            self._sealed = True
+        except OSError as error:  # A client is reading a page. It is sealed for others already.
+            if error.errno != errno.EBUSY or not self._lent_early:
+                raise
+
+    def descriptor_for_client(self) -> int:
+        if self._sealed:
+            return super().descriptor_for_client()
+        self._lent_early = True
+        seal_memfd_for_others(self.fd)
+        os.fchmod(self.fd, 0o400)  # Or a client could open it again for writing, and add seals.
+        return self._open_again()
 
 
 class FileSegment(HostSegment):
@@ -128,6 +163,7 @@ class FileSegment(HostSegment):
                 self._backed[page] = True
 
     def seal(self, table: bytes) -> None:
+        super().seal(table)
         self._reserve(self.size, len(table))
         if os.pwrite(self.fd, table, self.size) != len(table):
             raise _full(self.path, self.size)
@@ -149,10 +185,6 @@ class FileSegment(HostSegment):
     def close(self) -> None:
         self.path.unlink(missing_ok=True)
         super().close()
-
-    def _open_again(self) -> int:
-        # Open it by its descriptor, since its path may name another file by now.
-        return os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
 
     def _reserve(self, offset: int, nbytes: int) -> None:
         try:

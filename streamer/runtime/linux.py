@@ -3,11 +3,14 @@
 import ctypes
 import fcntl
 import os
+from contextlib import suppress
 
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS = 1033
 _SEAL_SEALS, _SEAL_SHRINKING, _SEAL_GROWING, _SEAL_WRITING = 1, 2, 4, 8
+_SEAL_FUTURE_WRITING = 16
 _RWF_NOWAIT = 8
+_PR_SET_CHILD_SUBREAPER = 36
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _sink = ctypes.create_string_buffer(1)
@@ -22,6 +25,17 @@ def create_memfd(name: str) -> int:
 def seal_memfd(fd: int) -> None:
     """Forbid every change. It fails while a writable shared mapping exists."""
     fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SEALS | _SEAL_SHRINKING | _SEAL_GROWING | _SEAL_WRITING)
+
+
+def seal_memfd_for_others(fd: int) -> None:
+    """Forbid every change but those through the mappings that exist, on Linux 5.1 and later."""
+    with suppress(OSError):
+        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SHRINKING | _SEAL_GROWING | _SEAL_FUTURE_WRITING)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies."""
+    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 
 
 def read_byte_if_cached(fd: int, offset: int) -> None:

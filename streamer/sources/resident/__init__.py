@@ -5,15 +5,26 @@ from typing import TYPE_CHECKING
 from streamer.devices import gpu_with_uuid
 from streamer.errors import DeviceError
 from streamer.protocol.attach import Grant
+from streamer.runtime.job import Job
 
-from .host import HostResident
+from .host import ArrivingResident, HostResident
 
 if TYPE_CHECKING:
     from .gpu import GpuResident
 
 
-def open_grant(grant: Grant) -> "HostResident | GpuResident":
+__all__ = ["ArrivingResident", "open_grant", "open_ready"]
+
+
+def open_grant(job: Job, grant: Grant) -> "ArrivingResident | HostResident | GpuResident":
+    if grant.manifest.loading:
+        return ArrivingResident(job, grant, f"the resident model {grant.manifest.id}")
+    return open_ready(grant)
+
+
+def open_ready(grant: Grant) -> "HostResident | GpuResident":
     manifest = grant.manifest
+    assert not manifest.loading
     name = f"the resident model {manifest.id}"
     if manifest.tier == "host":
         return HostResident(grant.fd, name, grant.lease)
