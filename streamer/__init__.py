@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from .api.loading import load as load
     from .api.loading import stream as stream
     from .api.model_folders import model_folder as model_folder
+    from .api.publishing import Publisher as Publisher
     from .api.reads import Read as Read
     from .api.verification import verify as verify
     from .config import Config as Config
@@ -60,6 +61,7 @@ _MODULES = {
     "api.inspection": ("Inspection", "TensorInfo", "inspect"),
     "api.loading": ("aload", "astream", "load", "stream"),
     "api.model_folders": ("model_folder",),
+    "api.publishing": ("Publisher",),
     "api.reads": ("Read",),
     "api.verification": ("verify",),
     "config": ("Config",),
