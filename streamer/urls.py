@@ -67,6 +67,14 @@ def redact(source: str) -> str:
     return f"{shown}?versionId={version}" if version else shown
 
 
+def join(folder: str, path: str) -> str:
+    """The source for `path` within a folder. A web URL keeps its query, which may be its token."""
+    if scheme_of(folder) not in ("http", "https", "file"):
+        return f"{folder.rstrip('/')}/{path}"
+    base, mark, query = folder.partition("?")
+    return f"{base.rstrip('/')}/{quote(path, errors='surrogateescape')}{mark}{query}"
+
+
 def without_secrets(text: str, *secrets: str) -> str:
     """A server's or a library's text without `secrets`, or any word long enough to be one."""
     for secret in filter(None, secrets):

@@ -98,10 +98,11 @@ def folder(
     root: Annotated[
         Path | None, flag("FOLDER_ROOT", "Where the folders of remote models are kept.")
     ] = None,
+    code: Annotated[bool, flag("CODE", "Also copy the .py files.", "--code")] = False,
     json: Json = False,
 ) -> None:
-    """Fetch a model's config and tokenizer files, and print the folder that holds them."""
-    path = streamer.model_folder(source, root=root)
+    """Make a local folder that stands for a model, and print its path."""
+    path = streamer.model_folder(source, root=root, code=code)
     if json:
         return print_json({"folder": str(path)})
     print(path)

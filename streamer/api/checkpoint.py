@@ -19,13 +19,15 @@ from streamer.devices.copies import BATCH_BYTES
 from streamer.devices.tensors import Batch, bytes_reached, is_plain, to_torch
 from streamer.distributed.ranks import joined
 from streamer.dtypes import parse_cast
-from streamer.errors import FormatError, OptionError
+from streamer.errors import OptionError
 from streamer.loading import pipeline
 from streamer.loading.delivery import Consumer, Deliver
 from streamer.loading.iteration import Named, iterate
 from streamer.loading.options import LoadOptions, Options, parse_options
+from streamer.loading.via import _fields as load_fields
 from streamer.planning.selection import select, sharded
-from streamer.resolve.discover import matching_files
+from streamer.resolve.patterns import matching_files
+from streamer.resolve.stand_ins import find_stand_ins
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import Job
 from streamer.runtime.keywords import shows_keywords
@@ -37,7 +39,7 @@ from streamer.units import power_of_two_below
 from streamer.urls import SourceArgument, parse_source
 
 from .inspection import Inspection, describe
-from .model_folders import gather_folder
+from .model_folders import Load, gather_folder
 from .reads import Read, ReadBatch
 
 _Device = str | int | torch.device | None
@@ -172,21 +174,25 @@ class Checkpoint:
                 raise error
 
     async def _open(self, sources: Sequence[str], patterns: Sequence[str] | None) -> None:
-        job, options, self._source = self._job, self._options, sources[0]
+        job, options, self._sources = self._job, self._options, sources
         progress = options.progress if options.via else None  # Only a daemon moves bytes now.
         async with job.running(), reporting(job, progress, done=False), joined(job, options.group):
             if patterns is not None:
-                sources = await job.run(matching_files, job, sources, patterns)
+                [place] = await find_stand_ins(job, sources[:1], options.via, options.spec)
+                sources = await job.run(matching_files, job, sources[0], patterns, place)
+            self._matched = sources
             index = self._index = await pipeline.open_index(job, sources, options)
             if options.spec.include is None:  # No tensor has been asked for yet.
                 index = replace(index, unreadable={})
             entries = select(sharded(index, options.spec, job.warn), options.spec)
             self._entries = {entry.name: entry for entry in entries}
 
-    async def _model_folder(self, root: Path) -> Path:
+    async def _model_folder(self, root: Path, code: bool) -> Path:
+        job, options = self._job, self._options
         with self._in_use():
-            async with self._job.running():
-                return await gather_folder(self._job, self._source, root)
+            async with job.running():
+                load = Load(self._index, self._matched, partial(load_fields, options))
+                return await gather_folder(job, self._sources, root, code, options.via, load)
 
     def _prepare(self, reads: Iterable[str | Read], device: _Device, dtype: _Cast) -> ReadBatch:
         self._require_open()
@@ -196,12 +202,7 @@ class Checkpoint:
             place = open_device(options.device.reopened() if device is None else device)
             spec = replace(options.spec, dtype=parse_cast(dtype) or options.spec.dtype, shard=None)
             options = replace(options, spec=spec, device=place, caller=Caller(place))
-            if (unreadable := self._index.unreadable) and isinstance(reads, Iterable):
-                reads = reads if isinstance(reads, str) else list(reads)
-                for name in (str(it.name if isinstance(it, Read) else it) for it in reads):
-                    if name in unreadable:
-                        raise FormatError(unreadable[name])
-            return ReadBatch(self._entries, reads, options)
+            return ReadBatch(self._entries, self._index.unreadable, reads, options)
 
     async def _load(self, batch: ReadBatch, deliver: Deliver, streaming: bool, slabs: bool) -> None:
         job, options = self._job, batch.options

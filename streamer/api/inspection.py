@@ -1,5 +1,6 @@
 """What a checkpoint holds, from its headers alone."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from streamer.dtypes import DType
 from streamer.formats.index import Index, TensorEntry
 from streamer.planning.selection import select
 from streamer.resolve.resolver import resolve
+from streamer.resolve.stand_ins import held_id
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.claims import Claim
 from streamer.runtime.job import open_job
@@ -46,6 +48,10 @@ class Inspection:
     metadata: dict[str, str]
     bytes: int
     """The size of the tensors, with a shared storage counted once."""
+    version: int | None = None
+    """The number that `publish` returned, for a channel, or a name or a folder of one."""
+    identity: str = field(default="", compare=False)
+    """A digest of the versions that were pinned, to compare between processes."""
 
 
 def inspect(
@@ -104,4 +110,13 @@ def describe(
         tensors=tensors,
         metadata=index.metadata,
         bytes=sum(storage[-1] for storage in storages),
+        version=index.version,
+        identity=_identity(index),
     )
+
+
+def _identity(index: Index) -> str:
+    if index.format == "resident":
+        return held_id(index)
+    files = [(it.size, it.version, hashlib.sha256(it.head).hexdigest()) for it in index.files]
+    return hashlib.sha256(ascii(files).encode()).hexdigest()[:24]

@@ -1,236 +1,221 @@
-"""A model's config, tokenizer and templates, as a local folder. They are copied, never run."""
+"""`streamer.model_folder`: a local folder that stands for a model."""
 
-import ctypes
-import fcntl
 import hashlib
 import os
 import re
-import shutil
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from streamer.config import Config, parse_config
-from streamer.errors import DeniedError, FormatError, IntegrityError, NotFoundError, SourceError
-from streamer.formats import is_web_page
+from streamer.errors import (
+    DaemonError,
+    IntegrityError,
+    NotFoundError,
+    SourceError,
+    UnknownModelError,
+    UnreachableError,
+    require_type,
+)
+from streamer.formats.index import Index
+from streamer.protocol.client import BlockingClient, DaemonClient, LoadFields
+from streamer.resolve.folder import FolderFiles, Holder, fetch_folder, require_config, write_folder
+from streamer.resolve.listing import folder_of
+from streamer.resolve.stand_ins import SCHEME, StandInLocation, find_stand_ins, held_id
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import Job, open_job
-from streamer.sources.base import Location
-from streamer.sources.cache import Locator
-from streamer.sources.local import LocalLocation
-from streamer.units import MiB
-from streamer.urls import SourceArgument, parse_source, scheme_of, unsigned
+from streamer.sources import local_path, locate
+from streamer.urls import SourceArgument, parse_source, redact, scheme_of, unsigned
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
-_LARGEST_BYTES = 256 * MiB
-_CONCURRENCY = 32
-_MOST_FETCHES = 4
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_CONFIGS = ("config.json", "params.json")
-# What a folder with no config is, by a file that it has.
-_OTHER_FOLDERS = {
-    "adapter_config.json": (
-        "it is a PEFT adapter, such as a LoRA, and not a whole model; load the base model that its "
-        "adapter_config.json names, and then call model.load_adapter"
-    ),
-    "model_index.json": "it is a diffusers pipeline; name the subfolder of one of its models",
-}
-_SIDE_FILE = re.compile(
-    r"(?!.*\.index\.(.*\.)?json$)\w[\w .+-]*"
-    r"\.(json|txt|jinja|model(\.v\w+)?|spm|tiktoken|codes|vocab)"
-)
-# Named chat templates, and the modules of sentence-transformers.
-_SUBFOLDER = re.compile(r"(additional_chat_templates|\d+_\w+)/")
-_USUAL_NAMES = (
-    *_CONFIGS,
-    *_OTHER_FOLDERS,
-    *("generation_config.json", "quantize_config.json", "hf_quant_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "normalizer.json"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
-    *("chat_template.jinja", "chat_template.json"),
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-    *("modules.json", "sentence_bert_config.json", "1_Pooling/config.json"),
-)
+_Fetched = tuple[FolderFiles, Holder | None]
+
+
+class Load(NamedTuple):
+    """The weights that a folder has to go with."""
+
+    index: Index
+    sources: Sequence[str]
+    fields: Callable[[], LoadFields]
+    """Gives what a daemon was asked for."""
 
 
 def model_folder(
     source: "SourceArgument | Checkpoint",
     *,
     root: str | os.PathLike[str] | None = None,
+    code: bool = False,
+    via: BlockingClient | DaemonClient | None = None,
     config: Config | None = None,
 ) -> Path:
-    """A local folder with the config, tokenizer and template files that lie beside the weights.
+    """A local folder that stands for a model: its small files, and the headers of its weights.
 
+    Every call of ours takes the folder as a source, and reads the weights of that same version.
     A local source's own folder is returned as it is. A remote source always gets the same folder
     under `root`, which each call brings up to date. `root` defaults to `$STREAMER_FOLDER_ROOT`, or
     else `streamer/folders` in the user's cache.
 
-    Given an open checkpoint, it fetches the files once, with that checkpoint's `config` and, on the
-    Hub, from the commit that the checkpoint reads.
+    Args:
+        source: given an open checkpoint, the files are of the version that it reads. They are
+            fetched once, with its own `via` and `config`.
+        code: also copy the `.py` files. They are never run.
+        via: the `Client` to ask for `streamer://`, and for a source that its daemon holds.
 
     Example:
         >>> tokenizer = AutoTokenizer.from_pretrained(streamer.model_folder("s3://models/llama/"))
     """
+    require_type(code, int, "code must be True or False")
+    require_type(via, (BlockingClient, DaemonClient), "via must be a streamer.Client")
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     root = root or os.environ.get("STREAMER_FOLDER_ROOT") or f"{cache}/streamer/folders"
-    root = Path(os.path.expanduser(root)).absolute()
+    parent = Path(os.path.expanduser(root)).absolute()
     if hasattr(source, "_model_folder"):  # To import `Checkpoint` would import torch.
-        return run_blocking(source._model_folder(root))
-    return run_blocking(_in_new_job(parse_source(source)[0], root, parse_config(config)))
+        return run_blocking(source._model_folder(parent, bool(code)))
+    client = via._async if isinstance(via, BlockingClient) else via
+    sources, config = parse_source(source), parse_config(config)
+
+    async def run() -> Path:
+        async with open_job(config) as job:
+            return await gather_folder(job, sources, parent, bool(code), client)
+
+    return run_blocking(run())
 
 
-async def _in_new_job(source: str, root: Path, config: Config) -> Path:
-    async with open_job(config) as job:
-        return await gather_folder(job, source, root)
+async def gather_folder(
+    job: Job,
+    sources: Sequence[str],
+    root: Path,
+    code: bool,
+    via: DaemonClient | None,
+    load: Load | None = None,
+) -> Path:
+    """A job fetches the files once, and gives the same ones at every later call."""
+    [place], scheme = await find_stand_ins(job, sources[:1], via), scheme_of(sources[0])
+    # A path that is not here may be one that the daemon has.
+    is_local = scheme in (None, "file") and (not via or os.path.exists(local_path(sources[0])))
+    if is_local and not (load and load.index.version and not place):
+        return await job.run(_own_folder, job, sources[0], place)
+    fetched: dict[bool, _Fetched] = job.shared(gather_folder, dict)
+    if code not in fetched:
+        fetched[code] = await _fetch(job, sources, code, via, load, place)
+    files, holder = fetched[code]
+    require_config(files.name, files.files)
+    daemon = holder.url if holder and scheme == SCHEME else None
+    folder = root / _folder_name(files, sources[0], daemon)
+    await job.run(write_folder, folder, files if code else files.without_code(), holder)
+    return folder
 
 
-async def gather_folder(job: Job, source: str, root: Path) -> Path:
-    """A job fetches a source's side files once, and gives the same ones at every later call."""
-    fetched: dict[str, tuple[str, dict[str, bytes]]] = job.shared(gather_folder, dict)
-    if source not in fetched:
-        locator = Locator(job, [source], "side files")
-        folder = await job.run(lambda: _folder_of(locator.locate(source)))
-        if isinstance(folder, LocalLocation):
-            listed = await job.run(_list, folder)
-            _require_config(folder, listed or [])
-            return Path(folder.name)
-        name = _folder_name(folder, source)
-        # A job reads one commit of the Hub, but the disk cache asks through a job of its own.
-        is_pinned = scheme_of(source) == "hf" and job.config.cache_dir is None
-        known = None if is_pinned else await job.run(_contents, root / name)
-        files = await _fetch_one_version(job, folder, known)
-        _require_config(folder, list(files))
-        await locator.remember()
-        fetched[source] = name, files
-    name, files = fetched[source]
-    await job.run(_mirror, files, root / name)
-    return root / name
-
-
-async def _fetch_one_version(
-    job: Job, folder: Location, known: dict[str, bytes] | None
-) -> dict[str, bytes]:
-    """Fetch until two rounds in a row agree. `known` counts as one, and `None` needs no second."""
-    for _ in range(_MOST_FETCHES):
-        listed = await job.run(_list, folder)
-        names = _USUAL_NAMES if listed is None else listed
-        fetched = await job.map(partial(_fetch, folder, guess=listed is None), names, _CONCURRENCY)
-        files = {name: data for name, data in zip(names, fetched, strict=True) if data is not None}
-        if known is None or files == known:
-            return files
-        known = files
-    raise IntegrityError(
-        f"the config and tokenizer files of {folder.name} keep changing as they are read; load it "
-        "again once it has been written"
-    )
-
-
-def _folder_of(location: Location) -> Location:
-    if location.name.endswith("/"):
-        return location
-    try:
-        return location if is_web_page(location.open().head) else location.parent()
-    except (NotFoundError, DeniedError):  # Web servers and S3 answer either for a folder.
-        return location
-
-
-def _list(folder: Location) -> list[str] | None:
-    """The side files in a folder. `None` if the store cannot list it, or denies that."""
-    try:
-        children = folder.children()
-    except DeniedError:
-        if isinstance(folder, LocalLocation):
-            raise
-        return None
-    if children is None:
-        return None
-    names = list(filter(_SIDE_FILE.fullmatch, children))
-    for subfolder in filter(_SUBFOLDER.fullmatch, children):
-        inside = folder.child(subfolder.rstrip("/")).children() or ()
-        names += [subfolder + name for name in filter(_SIDE_FILE.fullmatch, inside)]
-    return names
-
-
-def _fetch(folder: Location, name: str, *, guess: bool) -> bytes | None:
-    try:
-        file = folder.child(name).open()
-    except (NotFoundError, DeniedError) as error:
-        # S3 denies a missing key to whoever may not list. For config.json, report the denial.
-        if not guess or (isinstance(error, DeniedError) and name == _CONFIGS[0]):
-            raise
-        return None
-    if guess and is_web_page(file.head):
-        return None
-    if file.size > _LARGEST_BYTES:
-        raise FormatError(
-            f"{file.name} has {file.size} bytes, above the {_LARGEST_BYTES} allowed for a config "
-            "or tokenizer file; move it out of the model's folder"
+def _own_folder(job: Job, source: str, place: StandInLocation | None) -> Path:
+    if place and not place.stand_in.is_current():
+        raise IntegrityError(
+            f"{place.name} has moved on to another version since it was opened; open it again"
         )
-    return file.read(0, file.size)
+    folder = folder_of(locate(job, source))
+    require_config(folder.name, folder.children() or ())
+    return Path(folder.name)
 
 
-def _require_config(folder: Location, names: list[str]) -> None:
-    if not any(name in names for name in _CONFIGS):
-        others = (what for name, what in _OTHER_FOLDERS.items() if name in names)
-        fix = next(others, "name a model's folder, or a file within it")
-        raise NotFoundError(f"{folder.name} has no config.json; {fix}")
+async def _fetch(
+    job: Job,
+    sources: Sequence[str],
+    code: bool,
+    via: DaemonClient | None,
+    load: Load | None,
+    place: StandInLocation | None,
+) -> _Fetched:
+    if place:
+        if not place.stand_in.files.files:
+            raise NotFoundError(
+                f"the daemon holds the weights of {place.stand_in.files.name}, but no config.json; "
+                "see that name's warnings, and load it again from a model's folder"
+            )
+        return await fetch_folder(job, sources, code=code), place.stand_in.holder
+    if via and load and load.index.format == "resident":
+        return await _beside_held(job, via, sources, code, load)
+    if via and not load:
+        return await _via_daemon(job, via, sources, code)
+    return await fetch_folder(job, sources, load.index if load else None, code=code), None
 
 
-def _folder_name(folder: Location, source: str) -> str:
-    """The same for the folder and for its files, however their URLs are signed."""
-    name = folder.name.rstrip("/")
+async def _beside_held(
+    job: Job, client: DaemonClient, sources: Sequence[str], code: bool, load: Load
+) -> _Fetched:
+    """Asking for the same load again gives the same id only while the origin has not changed."""
+    model = held_id(load.index)
+    fields = load.fields() | LoadFields(refresh=False, wait=False, code=code)
+    fields["device"] = (await client.status(model)).device
+
+    async def require_same() -> None:
+        if (await client._load(load.sources, fields, attaching=False)).id != model:
+            raise IntegrityError(
+                f"{redact(sources[0])} changed after it was opened, so its config may be another "
+                "version's; load it again"
+            )
+
+    fetched = None if code else await _daemons_files(client, model, load.sources)
+    if fetched is None:
+        await require_same()
+        fetched = await _daemons_files(client, model, load.sources)
+    # With `files=`, the daemon may have a subfolder's alone.
+    if fetched and (load.sources == sources or _is_named(fetched[0], sources[0])):
+        return fetched
+    files = await fetch_folder(job, sources, code=code)
+    await require_same()
+    return files, None
+
+
+async def _via_daemon(
+    job: Job, client: DaemonClient, sources: Sequence[str], code: bool
+) -> _Fetched:
+    """The daemon's files if it has one version of them, or else the origin's."""
+    shown = [redact(source).rstrip("/") for source in sources]
+    found: list[_Fetched] = []
+    # A daemon shows no query, and one may choose the model. It seldom has the code.
+    if not (code or any(unsigned(source).partition("?")[2] for source in sources)):
+        with suppress(UnreachableError, UnknownModelError):
+            for it in await client.models():
+                is_same = [name.rstrip("/") for name in parse_source(it.source)] == shown
+                if is_same and (fetched := await _daemons_files(client, it.name, sources)):
+                    found.append(fetched)
+    if found and all(
+        (it.pins, it.files) == (found[0][0].pins, found[0][0].files) for it, _ in found
+    ):
+        return max(found, key=lambda it: it[0].describes_held)
+    try:
+        async with (child := job.child(job.config)).running():
+            return await fetch_folder(child, sources, code=code), None
+    except SourceError:  # Only the daemon may have the credentials, or the mount.
+        with suppress(DaemonError, SourceError):
+            fields = LoadFields(device="cpu", wait=False, code=code)
+            status = await client._load(sources, fields, attaching=False)
+            if fetched := await _daemons_files(client, status.id, sources):
+                return fetched
+        raise
+
+
+async def _daemons_files(
+    client: DaemonClient, name: str, sources: Sequence[str]
+) -> _Fetched | None:
+    model, encoded = await client._files(name)
+    if encoded is None:
+        return None
+    return FolderFiles.decode(encoded).signed(sources), Holder.of(client, model)
+
+
+def _is_named(files: FolderFiles, source: str) -> bool:
+    return files.name.rstrip("/") == redact(source).rstrip("/")
+
+
+def _folder_name(files: FolderFiles, source: str, daemon: str | None) -> str:
+    """The same for a folder and for the weights that it would give, however they are signed."""
+    name = files.name.rstrip("/")
     identity = f"{name}?{unsigned(source).partition('?')[2]}"
+    # One path never stands now for one model of a folder, and now for another.
+    identity += redact(daemon) if daemon else "\0".join(files.chosen)
     digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
     label = re.sub(r"[^\w-]+", "-", name.rpartition("/")[2], flags=re.ASCII)[:64].strip("-")
     return f"{label or 'model'}-{digest[:16]}"
-
-
-def _contents(folder: Path) -> dict[str, bytes]:
-    """Empty if the folder cannot be read."""
-    with suppress(OSError):
-        paths = (path for path in folder.rglob("*") if not path.is_dir())
-        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-    return {}
-
-
-def _mirror(files: Mapping[str, bytes], folder: Path) -> None:
-    """Make `folder` hold just these files. All of them change at once, or none."""
-    staged = folder.with_name(f".{folder.name}.partial")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            stack.callback(os.close, lock := os.open(folder.parent, os.O_RDONLY))
-            fcntl.flock(lock, fcntl.LOCK_EX)  # All the ranks of a job do this at once.
-            if (old := _contents(folder)) == files:
-                return
-            shutil.rmtree(staged, ignore_errors=True)  # A killed process may have left one.
-            stack.callback(shutil.rmtree, staged, ignore_errors=True)
-            for name, data in files.items():
-                (path := staged / name).parent.mkdir(parents=True, exist_ok=True)
-                if old.get(name) == data:
-                    with suppress(OSError):  # Not every file system has hard links.
-                        os.link(folder / name, path)
-                if not path.exists():
-                    path.write_bytes(data)
-            _exchange(staged, folder)
-    except OSError as error:
-        raise SourceError(
-            f"cannot write the model's config files to {folder}: {error.strerror}; "
-            "set STREAMER_FOLDER_ROOT to a writable folder"
-        ) from None
-
-
-def _exchange(new: Path, folder: Path) -> None:
-    """Where two folders cannot be swapped, as on NFS, `folder` is absent for a moment."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    if swap is None or swap(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE):
-        shutil.rmtree(old := new.with_suffix(".old"), ignore_errors=True)
-        with suppress(FileNotFoundError):
-            folder.rename(old)
-        new.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)

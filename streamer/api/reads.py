@@ -13,7 +13,7 @@ from streamer.devices.cuda import synchronize
 from streamer.devices.tensors import Batch, to_torch
 from streamer.devices.writable import Writable
 from streamer.dtypes import CASTABLE, after_cast, from_torch, parse_cast
-from streamer.errors import OptionError, quote, require_type
+from streamer.errors import FormatError, OptionError, quote, require_type
 from streamer.formats.index import TensorEntry
 from streamer.formats.pieces import narrow
 from streamer.loading.options import Options
@@ -60,7 +60,11 @@ class ReadBatch:
     """The reads of one call, by their numbers. Make it on the caller's thread."""
 
     def __init__(
-        self, entries: Mapping[str, TensorEntry], reads: Iterable[str | Read], options: Options
+        self,
+        entries: Mapping[str, TensorEntry],
+        unreadable: Mapping[str, str],
+        reads: Iterable[str | Read],
+        options: Options,
     ) -> None:
         if isinstance(reads, str) or not isinstance(reads, Iterable):
             raise OptionError("reads must be a list of names and streamer.Reads, even for one")
@@ -73,6 +77,8 @@ class ReadBatch:
         self.targets: list[Target] = []
         for number, read in enumerate(reads):
             name = read.name if isinstance(read, Read) else read
+            if isinstance(name, str) and name in unreadable:
+                raise FormatError(unreadable[name])
             if not isinstance(name, str) or name not in entries:
                 raise OptionError(f"the checkpoint has no tensor {quote(name)}; see its info")
             numbered = _NumberedName(name)

@@ -16,6 +16,7 @@ from streamer.formats.index import Index
 from streamer.planning.plan import make_plan
 from streamer.planning.selection import Target, sharded
 from streamer.resolve.resolver import resolve
+from streamer.resolve.stand_ins import find_stand_ins
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import Job, open_job
 from streamer.runtime.progress import reporting
@@ -71,9 +72,13 @@ async def load_index(
 async def open_index(job: Job, sources: SourcesOrOpener, options: Options) -> Index:
     if callable(sources):
         return await sources(job)
-    if options.via and (index := await resolve_via(job, options.via, sources, options)):
-        return index
-    return await resolve(job, sources, options.spec)
+    via, spec = options.via, options.spec
+    if via:
+        places = await find_stand_ins(job, sources, via, spec)
+        is_held = any(place and place.stand_in.holder for place in places)
+        if not is_held and (index := await resolve_via(job, via, sources, options)):
+            return index
+    return await resolve(job, sources, spec, via=via)
 
 
 async def collect(sources: SourcesOrOpener, options: Options) -> dict[str, torch.Tensor]:

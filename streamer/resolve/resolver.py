@@ -11,6 +11,7 @@ from streamer.errors import FormatError, IntegrityError, NotFoundError, quote, q
 from streamer.formats import foreign, index_file
 from streamer.formats.index import Checksum, Index, TensorEntry
 from streamer.formats.parsing import Context, map_io
+from streamer.protocol.client import DaemonClient
 from streamer.runtime.job import Job
 from streamer.sources.base import PROBE_BYTES, Location, Source
 from streamer.sources.cache import Locator
@@ -23,6 +24,7 @@ from .leftovers import find_leftovers, warn_of_leftovers
 from .manifests import is_shard_index, read_shard_index, stays_inside
 from .ranks import require_whole_tensors
 from .rereading import digest_checks
+from .stand_ins import StandInLocation, find_stand_ins, follow_stand_ins
 
 _CONCURRENCY = 32
 
@@ -30,13 +32,19 @@ log = logging.getLogger(__name__)
 
 
 async def resolve(
-    job: Job, sources: Sequence[str], spec: LoadSpec, *, headers_only: bool = False
+    job: Job,
+    sources: Sequence[str],
+    spec: LoadSpec,
+    *,
+    headers_only: bool = False,
+    via: DaemonClient | None = None,
 ) -> Index:
     """Open every file and read every header, and warn if `verify` or `key` has no effect.
 
     `headers_only` promises that no tensor will be read, so an encrypted file needs no key.
+    `via` is the daemon to ask for `streamer://`.
     """
-    index = await index_sources(job, sources, spec, headers_only=headers_only)
+    index = await index_sources(job, sources, spec, headers_only=headers_only, via=via)
     if spec.verify and not index.checks:
         job.warn(f"{index.files[0].name} carries no checksums, so there was nothing to verify")
     elif index.unchecked:
@@ -52,16 +60,45 @@ async def resolve(
 
 
 async def index_sources(
-    job: Job, sources: Sequence[str], spec: LoadSpec, *, headers_only: bool = False
+    job: Job,
+    sources: Sequence[str],
+    spec: LoadSpec,
+    *,
+    headers_only: bool = False,
+    via: DaemonClient | None = None,
 ) -> Index:
-    locator = Locator(job, sources, spec.variant)
-    index_one = partial(_index_one, job, spec, headers_only)
-
-    def find(source: str) -> Found:
-        return discover(job, locator.locate(source), spec.variant, job.warn)
-
     if len(sources) > 1:
         await job.run(job.claim_memory, redact(sources[0]), len(sources) * PROBE_BYTES)
+    places = await find_stand_ins(job, sources, via, spec)
+    plain = [source for source, place in zip(sources, places, strict=True) if not place]
+    parts, left = await follow_stand_ins(list(filter(None, places)), spec, via, headers_only)
+    locator = Locator(job, plain, spec.variant)
+    if any(place.stand_in.holder and place.stand_in.holder.verify for place in left):
+        spec = replace(spec, verify=True)
+    parts += await _index_files(job, locator, [*left, *plain], spec, headers_only)
+    for each in {locator, *(place.stand_in.locator for place in left)}:
+        await each.remember()
+    index = parts[0] if len(parts) == 1 else await job.run(_merge, parts)
+    for it in index.files:
+        log.debug("resolved %r: %d bytes, pinned to the version %s", it.name, it.size, it.version)
+    job.scratch.release()
+    log.debug("indexed %d tensors as %s", len(index.entries), index.format)
+    return index
+
+
+async def _index_files(
+    job: Job,
+    locator: Locator,
+    sources: Sequence[str | Location],
+    spec: LoadSpec,
+    headers_only: bool,
+) -> list[Index]:
+    index_one = partial(_index_one, job, spec, headers_only)
+
+    def find(source: str | Location) -> Found:
+        location = locator.locate(source) if isinstance(source, str) else source
+        return discover(job, location, spec.variant, job.warn)
+
     found = await job.map(find, sources, _CONCURRENCY)
     files = [file for each in found for file in each.files]
     if (more := len(files) - len(sources)) > 1:
@@ -80,21 +117,16 @@ async def index_sources(
         await job.run(require_whole_tensors, job, [file[0] for file in weights], index_one)
     if folders := [each for each in found if each.folder]:
         await job.run(_account_for, job, folders, parts, spec.variant)
-    await locator.remember()
-    index = parts[0] if len(parts) == 1 else await job.run(_merge, parts)
-    for it in index.files:
-        log.debug("resolved %r: %d bytes, pinned to the version %s", it.name, it.size, it.version)
-    job.scratch.release()
-    log.debug("indexed %d tensors as %s", len(index.entries), index.format)
-    return index
+    return parts
 
 
 def _account_for(job: Job, folders: list[Found], parts: list[Index], variant: str | None) -> None:
     """Refuse a folder that gives no tensors, and warn of the weights that one leaves out."""
-    empty = {part.files[0].name for part in parts if not (part.entries or part.unreadable)}
-    opened = [file.name for part in parts for file in part.files]
     for files, folder, names in folders:
         assert folder is not None
+        here = folder.stand_in.local_names if isinstance(folder, StandInLocation) else {}
+        empty = {part.files[0].name for part in parts if not (part.entries or part.unreadable)}
+        opened = [here.get(file.name, file.name) for part in parts for file in part.files]
         prefix = folder.name.rstrip("/") + "/"
         read = {name.removeprefix(prefix).lstrip("/") for name in opened if name.startswith(prefix)}
         if empty.issuperset(file.location.name for file in files):

@@ -18,10 +18,11 @@ import numpy as np
 from streamer.devices.memory import Memory
 from streamer.errors import FormatError, OptionError, SourceError, quote
 from streamer.runtime.job import Job
-from streamer.units import KiB
+from streamer.units import KiB, MiB
 from streamer.urls import redact
 
 PROBE_BYTES = 64 * KiB
+_KEPT_BYTES = 16 * MiB
 _IOV_MAX = 1024
 
 
@@ -80,6 +81,8 @@ class Source(ABC):
     """Whether it is in the page cache. `False` makes reads bypass that cache."""
     gpu: int | None = None
     """The GPU that `map` gives memory on, or `None` for the host."""
+    _start: bytes = b""
+    """The head and the rest of a longer header, which a model's folder asks for again."""
 
     @abstractmethod
     def reader(self, offset: int, nbytes: int) -> Reader:
@@ -113,13 +116,16 @@ class Source(ABC):
                 f"{self.name} is truncated or damaged: it has {self.size} bytes, but its layout "
                 f"calls for {nbytes} at offset {offset}; fetch or save it again"
             )
-        known = self.head[offset : offset + nbytes]
+        start = self._start or self.head
+        known = start[offset : offset + nbytes]
         rest = bytearray(nbytes - len(known))
         if rest:
             with self.reader(offset + len(known), len(rest)) as reader:
                 reader.fill([memoryview(rest)])
             if self.on_read:
                 self.on_read(offset + len(known), bytes(rest))
+            if offset < len(start) and offset + nbytes <= min(self.size - 1, _KEPT_BYTES):
+                self._start = start + rest
         return known + rest
 
 

@@ -21,8 +21,10 @@ SIDE_FILES = {
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    """Its side files. `test_stand_ins.py` looks at the rest."""
+    files = (path for path in folder.rglob("[!.]*") if path.is_file())
+    found = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    return {name: data for name, data in found.items() if ".safetensors" not in name}
 
 
 def put(folder, files):
@@ -109,7 +111,7 @@ def test_a_folder_never_holds_files_of_two_versions(model, origin, monkeypatch):
 
     monkeypatch.setattr(Path, "write_bytes", look_and_write)
     streamer.model_folder(f"{origin.url}/model")
-    assert seen == [SIDE_FILES] * len(newer) and contents(folder) == newer
+    assert seen == [SIDE_FILES] * (len(newer) + 1) and contents(folder) == newer
     assert list(folder.parent.iterdir()) == [folder]
 
 

@@ -4,7 +4,6 @@ A reader writes what it has just received, from the load's own memory, while the
 the network busy. So the cache holds no buffers, and has nothing left to write when a load returns.
 """
 
-import io
 import json
 import logging
 import threading
@@ -17,6 +16,7 @@ from typing import NamedTuple
 from streamer.errors import IntegrityError
 from streamer.runtime.meter import BusyTimer, Counter
 from streamer.sources.base import PROBE_BYTES, Reader, Source, split
+from streamer.sources.memory import BytesReader
 from streamer.units import MiB
 
 from .doubts import doubt
@@ -69,7 +69,7 @@ class CachedSource(Source):
     def keep_head(self) -> bool:
         """Store the head, or repair it on the disk. False if the disk has other bytes for it."""
         stored = bytearray(len(self.head))
-        with _CachedReader(self, 0, len(stored), partial(_BytesReader, self.head)) as reader:
+        with _CachedReader(self, 0, len(stored), partial(BytesReader, self.head)) as reader:
             reader.fill([memoryview(stored)])
         return stored == self.head
 
@@ -138,15 +138,6 @@ def _timed(total_ns: Counter) -> Iterator[None]:
     started = time.perf_counter_ns()
     yield
     total_ns.add(time.perf_counter_ns() - started)
-
-
-class _BytesReader(Reader):
-    def __init__(self, data: bytes, offset: int, nbytes: int) -> None:
-        self._rest = io.BytesIO(data[offset : offset + nbytes])
-
-    def fill(self, buffers: Sequence[memoryview]) -> None:
-        for buffer in buffers:
-            buffer[:] = self._rest.read(len(buffer))
 
 
 class _CachedReader(Reader):

@@ -44,6 +44,15 @@ def hub_location(job: Job, url: str) -> "HubLocation":
     return HubLocation(job.shared(revision, partial(_Repository, job, revision)), path)
 
 
+def at_commit(job: Job, url: str) -> str:
+    """`url` with the commit that the job has read in place of its branch or tag."""
+    revision, path = parse_name(url)
+    repo = job.shared(revision, partial(_Repository, job, revision))
+    if (commit := job.pins.get(repo.revision_url)) is None:  # The disk cache stood in for the Hub.
+        return url
+    return f"hf://{repo.full_id}@{commit}/{path}".rstrip("/")
+
+
 class _Repository:
     """One revision of a repository, pinned to one commit for the whole job."""
 
@@ -56,6 +65,7 @@ class _Repository:
         """Set by `pin`, if the load fills the cache."""
         self.hub = Hub(job, settings.endpoint())
         self.api = f"{self.hub.url}/api/{self.type}s/{self.id}"
+        self.revision_url = f"{self.api}/revision/{escape(self._ref, safe='')}"
         self.digests: dict[str, str | None] = {}
         """By path, for the files in the listings so far."""
         self.refresh = job.config.refresh and not settings.offline()
@@ -64,7 +74,7 @@ class _Repository:
         self._commit: str | None = None
 
     def pin(self, name: str) -> str:
-        url = f"{self.api}/revision/{escape(self._ref, safe='')}"
+        url = self.revision_url
         # Check even if the local cache will answer: it holds whatever this user ever fetched.
         self.job.guard.check_url(url, name)
         with self._lock:

@@ -1,0 +1,350 @@
+"""Fetching one version of a model's folder. Its files are copied, and never run."""
+
+import posixpath
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from streamer.errors import DeniedError, FormatError, IntegrityError, NotFoundError, quote
+from streamer.formats.index import Index
+from streamer.formats.safetensors import header
+from streamer.formats.safetensors import reader as safetensors
+from streamer.protocol.client import DaemonClient
+from streamer.runtime.job import Job
+from streamer.sources import layouts
+from streamer.sources.base import Location, Source, is_web_page
+from streamer.sources.cache import Locator
+from streamer.sources.http.source import HttpSource
+from streamer.units import MiB
+from streamer.urls import scheme_of
+
+from .folder_files import CONFIGS, Pin, digest, is_model, is_plain_path, public
+from .folder_files import FolderFiles as FolderFiles
+from .listing import MOST_FILES, USUAL_NAMES, folder_of, list_tree, named_by
+from .markers import Holder as Holder
+from .markers import read_contents
+from .markers import write_folder as write_folder
+from .stand_ins import SCHEME, StandInLocation, find_stand_ins
+
+if TYPE_CHECKING:
+    from streamer.planning.selection import Target
+
+_LARGEST_BYTES = 256 * MiB
+_SMALL_BYTES = 16 * MiB
+_MAGIC_BYTES = 64
+_WHOLE_MODEL = "model.safetensors"
+_DEEPEST = 3
+_CONCURRENCY = 32
+_MOST_FETCHES = 4
+_SIDE_FILE = re.compile(r"\w[\w .+-]*\.(json|txt|jinja|model(\.v\w+)?|spm|tiktoken|codes|vocab)")
+_CODE = re.compile(r"\w[\w.-]*\.py")
+# A subfolder is a part of the model if it has one of these, or weights.
+_PART = re.compile(r".*config\.json|params\.json|tokenizer.*|vocab.*|.*\.(jinja|py)")
+# A trainer's own, and exports for other runtimes.
+_NOT_A_PART = re.compile(
+    r"\..*|__pycache__|runs|logs?|wandb|(last-)?checkpoints?([_-]?\d+)?|global_step\d+"
+    r"|onnx|openvino|coreml|gguf|.*\.mlpackage"
+)
+# A module of sentence-transformers. vLLM reads its weights itself, and goes on if it cannot.
+_MODULE = re.compile(r"[1-9]\d*_\w+/.*")
+
+
+async def fetch_folder(
+    job: Job,
+    sources: Sequence[str],
+    index: Index | Sequence[Index] | None = None,
+    *,
+    held: "Sequence[Target] | None" = None,
+    code: bool = False,
+    via: DaemonClient | None = None,
+) -> FolderFiles:
+    """The folder that `sources` name or lie in. With `index`, it is of those weights' version.
+
+    A pipeline has several indexes. `held` is what a load takes of its index, if it selects or
+    casts. A failure stops `job`, so give a child of it where the weights are to load anyway.
+    """
+    indexes = [index] if isinstance(index, Index) else index or []
+    loaded = {file.name: file for each in indexes for file in each.files}
+    is_version = bool(indexes and indexes[0].side_files)
+    is_named = scheme_of(sources[0]) == SCHEME  # A daemon that is published to gives its own name.
+    if not (is_version and is_named) and (place := (await find_stand_ins(job, sources, via))[0]):
+        files = await job.run(_of_stand_in, place)
+        here = place.stand_in.local_names
+        paths = {name: _path_in(place.folder.name, here.get(name, name)) for name in loaded}
+    elif is_version:
+        files = await job.run(_of_version, sources[0], indexes[0])
+        paths = dict.fromkeys(loaded, _WHOLE_MODEL)
+    else:
+        files, paths = await _of_store(job, sources, loaded, code)
+    files = files if code else files.without_code()
+    return await job.run(_with_load, files, indexes, held, paths) if indexes else files
+
+
+def require_config(folder: str, names: Collection[str]) -> None:
+    if not any(name in names for name in CONFIGS):
+        raise NotFoundError(
+            f"{folder} has no config.json; name a model's folder, or a file within it"
+        )
+
+
+def _with_load(
+    files: FolderFiles,
+    indexes: Sequence[Index],
+    held: "Sequence[Target] | None",
+    paths: Mapping[str, str],
+) -> FolderFiles:
+    """Note which tensors the load takes from each file. `paths` gives a file's, by its name."""
+    tensors = {paths[file.name]: list[str]() for index in indexes for file in index.files}
+    if not tensors.keys() <= files.pins.keys():  # They came from a holder.
+        return replace(files, held={})
+    stored = [entry for index in indexes for entry in index.entries]
+    entries = stored if held is None else [it.entry for it in held]
+    for entry in entries:
+        tensors[paths.get(entry.source.name) or next(reversed(tensors))].append(entry.name)
+    cast = next((it.dtype.name for it in held or () if it.dtype is not it.entry.dtype), None)
+    partial, metadata = len(entries) < len(stored), {} if indexes[1:] else indexes[0].metadata
+    return replace(files, held=tensors, cast=cast, partial=partial, metadata=metadata)
+
+
+def _of_version(channel: str, index: Index) -> FolderFiles:
+    """A published version has no files of weights of its own, so it gets one header."""
+    assert index.side_files is not None
+    text = header.encode([entry[:3] for entry in index.entries], {})[0]
+    head = bytes(header.framed(text, len(text) + -len(text) % 8))
+    size = len(head) + sum(entry.nbytes for entry in index.entries)
+    pin = Pin(size, index.channel_id, digest(head), digest(head))
+    sides = {path: data for path, data in index.side_files().items() if is_plain_path(path)}
+    return FolderFiles(
+        name=public(channel),
+        source=public(channel),
+        files=sides | {_WHOLE_MODEL: head},
+        pins={_WHOLE_MODEL: pin},
+        origins={"": channel},
+        version=index.version,
+    )
+
+
+def _of_stand_in(place: StandInLocation) -> FolderFiles:
+    stand_in = place.stand_in
+    files = stand_in.files
+    if scheme_of(stand_in.root.name) is None:
+        files = replace(files, files=read_contents(Path(stand_in.root.name)))
+    return files.within(place.folder.path)
+
+
+async def _of_store(
+    job: Job, sources: Sequence[str], pinned: Mapping[str, Source], code: bool
+) -> tuple[FolderFiles, dict[str, str]]:
+    locator = Locator(job, sources, "side files")
+    first = await job.run(locator.locate, sources[0])
+    folder = await job.run(first.parent if first.name in pinned else partial(folder_of, first))
+    paths = {name: _path_in(folder.name, name) for name in pinned}
+    named = dict[str, Location]()
+    for number, source in enumerate(sources if folder is not first else ()):
+        location = await job.run(locator.locate, source)
+        path = _path_in(folder.name, location.name)
+        paths[location.name] = path or f"part-{number}/{posixpath.basename(location.name)}"
+        named[paths[location.name]] = location
+    if outside := [name for name, path in paths.items() if not path]:
+        raise NotFoundError(f"{outside[0]} lies outside {folder.name}; name one model's folder")
+    for _ in range(_MOST_FETCHES):
+        fetch = _Fetch(job, folder, code, named, {paths[name]: it for name, it in pinned.items()})
+        if await fetch.run():
+            break
+    else:
+        raise IntegrityError(
+            f"the config and tokenizer files of {folder.name} keep changing as they are read; load "
+            "it again once it has been written"
+        )
+    await locator.remember()
+    pins = fetch.pins()
+    named = {path: location for path, location in named.items() if path in pins}
+    origins = {"": folder.name} | {path: location.name for path, location in named.items()}
+    if scheme_of(folder.name) == "hf":
+        from streamer.sources.hub.source import at_commit
+
+        origins = {path: at_commit(job, name) for path, name in origins.items()}
+    files = FolderFiles(
+        name=folder.name, source=public(sources[0]), files=fetch.data, pins=pins, origins=origins
+    )
+    if named and list(named) != _usual_choice(fetch.data):
+        shards = [it for path in named for it in named_by(path, fetch.data[path], guess=False)]
+        files = files.standing_for(list(named), {*named, *shards, *paths.values()})
+    elif named:
+        files = replace(files, origins={"": origins[""]})
+    return files.signed(sources), paths
+
+
+def _usual_choice(paths: Collection[str]) -> list[str]:
+    with suppress(FormatError, NotFoundError):
+        return layouts.choose_files("", [path for path in paths if "/" not in path], None)
+    return []
+
+
+def _path_in(folder: str, name: str) -> str:
+    """Empty if the file is not in the folder."""
+    prefix = folder.rstrip("/") + "/"
+    path = posixpath.normpath(name[len(prefix) :].lstrip("/")) if name.startswith(prefix) else ""
+    path = unquote(path) if scheme_of(name) in ("http", "https") else path
+    return path if is_plain_path(path) else ""
+
+
+@dataclass
+class _Fetch:
+    """One pass over a folder."""
+
+    job: Job
+    folder: Location
+    code: bool
+    named: Mapping[str, Location]
+    """The files that the sources name."""
+    loaded: Mapping[str, Source]
+    """The files that a load has open."""
+    opened: dict[str, Source] = field(default_factory=dict)
+    data: dict[str, bytes] = field(default_factory=dict)
+    guess: bool = False
+
+    async def run(self) -> bool:
+        """Whether all the files were there together, at one moment."""
+        job, listed = self.job, await self._list()
+        self.guess = listed is None
+        tried, paths = set[str](), {*(listed or USUAL_NAMES), *self.named, *self.loaded}
+        while paths and len(tried) < MOST_FILES:
+            found = await job.map(self._open, sorted(paths), _CONCURRENCY)
+            if None in found:
+                return False
+            require_config(self.folder.name, self.data)
+            tried |= paths
+            paths = {path for each in found for path in each or ()} - tried
+            paths = {path for path in paths if self._wants(path)}
+        await job.map(partial(self._read_weights, self._small()), self._weights(), _CONCURRENCY)
+        self.data = dict(sorted(self.data.items()))
+        if scheme_of(self.folder.name) == "hf":  # A job reads one commit.
+            return True
+        current = await job.map(self._is_current, self.opened, _CONCURRENCY)
+        return all(current) and (self.guess or await self._list() == listed)
+
+    def pins(self) -> dict[str, Pin]:
+        return {
+            path: Pin(file.size, file.version, digest(file.head), digest(self.data[path]))
+            for path, file in sorted(self.opened.items())
+            if self._is_weights(path)
+        }
+
+    async def _list(self) -> list[str] | None:
+        def enter(path: str, beside: list[str]) -> bool:
+            if path.count("/") == 1:  # A file may lie in any folder, so do not walk just any.
+                require_config(self.folder.name, beside)
+            return path.count("/") <= _DEEPEST and not _NOT_A_PART.fullmatch(path.split("/")[-2])
+
+        if (paths := await list_tree(self.job, self.folder, enter)) is None:
+            return None
+        require_config(self.folder.name, paths)
+        places = [posixpath.split(path) for path in paths if self._wants(path)]
+        parts = {at for at, name in places if _PART.fullmatch(name) or layouts.is_weights(name)}
+        return [posixpath.join(at, name) for at, name in places if not at or at in parts]
+
+    def _wants(self, path: str) -> bool:
+        name = posixpath.basename(path)
+        is_code = self.code and _CODE.fullmatch(name)
+        return bool(is_code or _SIDE_FILE.fullmatch(name) or layouts.is_weights(name))
+
+    def _is_weights(self, path: str) -> bool:
+        """Or an index."""
+        name = posixpath.basename(path)
+        if path in self.loaded or layouts.is_weights(name):
+            return True
+        return path in self.named and not _SIDE_FILE.fullmatch(name)
+
+    def _weights(self) -> list[str]:
+        return sorted(self.opened.keys() - self.data.keys())
+
+    def _small(self) -> set[str]:
+        """The files of weights to keep whole. A model's own are left for its load to fetch."""
+        small, room = set[str](), _LARGEST_BYTES
+        for path in sorted(self._weights(), key=lambda it: not _MODULE.fullmatch(it)):
+            size, name = self.opened[path].size, posixpath.basename(path)
+            group = layouts.group_of(name, None)
+            is_own = path in self.loaded or path in self.named or not group or group.shards
+            is_own = is_own or (path == name and is_model(name))
+            if not is_own and size <= room and (size <= _SMALL_BYTES or _MODULE.fullmatch(path)):
+                small.add(path)
+                room -= size
+        return small
+
+    def _location(self, path: str) -> Location:
+        return self.named.get(path) or self.folder.child(path)
+
+    def _open(self, path: str) -> list[str] | None:
+        """Read a file, unless it is weights. Gives those that it names, or `None` if it changed."""
+        try:
+            file = self.loaded.get(path) or self._location(path).open()
+        except (NotFoundError, DeniedError) as error:
+            # S3 denies a missing key to whoever may not list. For config.json, report the denial.
+            denied = isinstance(error, DeniedError) and path == CONFIGS[0]
+            if denied or path in self.named or not (self.guess or self._is_weights(path)):
+                raise
+            if not self.guess:
+                self.job.warn(f"{quote(path)} is left out of the model's folder, since {error}")
+            return []
+        if self.guess and is_web_page(file.head):
+            return []
+        self.opened[path] = file
+        if self._is_weights(path) and not path.endswith(".json"):
+            return []
+        if file.size > _LARGEST_BYTES:
+            raise FormatError(
+                f"{file.name} has {file.size} bytes, above the {_LARGEST_BYTES} allowed for a "
+                "config or tokenizer file; move it out of the model's folder"
+            )
+        if not self._keep(path, file.size):
+            return None
+        return named_by(path, self.data[path], guess=self.guess)
+
+    def _read_weights(self, small: set[str], path: str) -> None:
+        file = self.opened[path]
+        header_bytes = 8 + int.from_bytes(file.head[:8], "little")
+        if path in small or file.size == len(file.head):
+            self._keep(path, file.size)
+        elif safetensors.matches(file.head) and header_bytes <= min(
+            file.size, header.MAX_HEADER_BYTES
+        ):
+            self._keep(path, header_bytes)
+        else:  # Other formats spread their headers over the file. This much tells which it is.
+            self._keep(path, _MAGIC_BYTES)
+
+    def _keep(self, path: str, nbytes: int) -> bool:
+        self.job.claim_memory(self.opened[path].name, 2 * nbytes)
+        with suppress(IntegrityError):
+            self.data[path] = self.opened[path].read(0, nbytes)
+        return path in self.data or self._changed(path)
+
+    def _is_current(self, path: str) -> bool:
+        file = self.opened[path]
+        with suppress(IntegrityError, NotFoundError):
+            if isinstance(file, HttpSource) and file.version and file.size:
+                with file.reader(0, 1) as reader:  # Each request checks the version.
+                    reader.fill([memoryview(bytearray(1))])
+                return path in self.data
+            now = self._location(path).open()
+            if (now.size, now.version, now.head) == (file.size, file.version, file.head):
+                kept = self.data.get(path)
+                # The disk cache fetches again what it doubts, such as JSON that does not parse.
+                is_sure = now.version and not self.job.config.cache_dir
+                if kept is not None and (is_sure or now.read(0, len(kept)) == kept):
+                    return True
+        return self._changed(path)
+
+    def _changed(self, path: str) -> bool:
+        if path in self.loaded:
+            raise IntegrityError(
+                f"{self.loaded[path].name} changed after it was opened, so the config beside it "
+                "may be another version's; load it again",
+                source=self.loaded[path].name,
+            )
+        return False
