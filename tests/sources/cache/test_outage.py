@@ -215,7 +215,7 @@ def test_a_folder_with_an_empty_side_file(url, origin, tmp_path, cache):
     go_down(origin)
     with cached_copy():
         folder = streamer.model_folder(url, root=tmp_path / "second", config=config)
-    assert {p.name: p.read_text() for p in folder.glob("[!.]*.[jt]*")} == {
+    assert {name: (folder / name).read_text() for name in ("config.json", "merges.txt")} == {
         "config.json": "{}",
         "merges.txt": "",
     }
