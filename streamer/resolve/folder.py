@@ -20,9 +20,11 @@ from streamer.sources import layouts
 from streamer.sources.base import Location, Source, is_web_page
 from streamer.sources.cache import Locator
 from streamer.sources.http.source import HttpSource
+from streamer.spec import LoadSpec
 from streamer.units import MiB
 from streamer.urls import scheme_of
 
+from .channels import newest_version, resolve_update
 from .folder_files import CONFIGS, Pin, digest, is_model, is_plain_path, public
 from .folder_files import FolderFiles as FolderFiles
 from .listing import MOST_FILES, USUAL_NAMES, folder_of, list_tree, named_by
@@ -61,6 +63,7 @@ async def fetch_folder(
     *,
     held: "Sequence[Target] | None" = None,
     code: bool = False,
+    version: int | None = None,
     via: DaemonClient | None = None,
 ) -> FolderFiles:
     """The folder that `sources` name or lie in. With `index`, it is of those weights' version.
@@ -80,7 +83,19 @@ async def fetch_folder(
         files = await job.run(_of_version, sources[0], indexes[0])
         paths = dict.fromkeys(loaded, _WHOLE_MODEL)
     else:
-        files, paths = await _of_store(job, sources, loaded, code)
+        try:
+            if version is None:
+                files, paths = await _of_store(job, sources, loaded, code)
+        except (NotFoundError, DeniedError) as error:
+            if indexes or job.stopped:
+                raise
+            try:
+                version = (await newest_version(job, sources[0])).version
+            except (NotFoundError, DeniedError):
+                raise error from None
+        if version is not None:
+            published = await resolve_update(job, sources[0], LoadSpec(version=version))
+            files = await job.run(_of_version, sources[0], published)
     files = files if code else files.without_code()
     return await job.run(_with_load, files, indexes, held, paths) if indexes else files
 
@@ -208,6 +223,7 @@ class _Fetch:
     opened: dict[str, Source] = field(default_factory=dict)
     data: dict[str, bytes] = field(default_factory=dict)
     guess: bool = False
+    denial: Exception | None = None
 
     async def run(self) -> bool:
         """Whether all the files were there together, at one moment."""
@@ -216,6 +232,8 @@ class _Fetch:
         tried, paths = set[str](), {*(listed or USUAL_NAMES), *self.named, *self.loaded}
         while paths and len(tried) < MOST_FILES:
             found = await job.map(self._open, sorted(paths), _CONCURRENCY)
+            if self.denial:
+                raise self.denial
             if None in found:
                 return False
             require_config(self.folder.name, self.data)
@@ -287,9 +305,11 @@ class _Fetch:
         except (NotFoundError, DeniedError) as error:
             # S3 denies a missing key to whoever may not list. For config.json, report the denial.
             denied = isinstance(error, DeniedError) and path == CONFIGS[0]
-            if denied or path in self.named or not (self.guess or self._is_weights(path)):
+            if denied:
+                self.denial = error
+            elif path in self.named or not (self.guess or self._is_weights(path)):
                 raise
-            if not self.guess:
+            elif not self.guess:
                 self.job.warn(f"{quote(path)} is left out of the model's folder, since {error}")
             return []
         if self.guess and is_web_page(file.head):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from streamer.errors import NotFoundError, quote_all
 from streamer.runtime.job import Job
 from streamer.sources import locate
-from streamer.sources.base import Location
+from streamer.sources.base import Location, is_web_page
 from streamer.urls import join, redact, scheme_of
 
 from .stand_ins import SCHEME, StandInLocation, split_name
@@ -40,14 +40,21 @@ def _matches(folder: Location, parts: list[str]) -> list[str]:
         names = []
         with suppress(NotFoundError):
             names = folder.children()
-    if names is None:  # Nothing can be looked for, so take a plain name on trust.
-        names = [] if glob.has_magic(part) else [part]
+    if names is None:  # Only a plain name can be tried.
+        is_there = not glob.has_magic(part) and (part.endswith("/") or _opens(folder.child(part)))
+        names = [part] * is_there
     return [
         name + rest
         for name in sorted(fnmatch.filter(names, part))
         if name.endswith("/") == part.endswith("/") and (name[0] != "." or part[0] == ".")
         for rest in _matches(folder.child(name.rstrip("/")), parts[1:])
     ]
+
+
+def _opens(file: Location) -> bool:
+    with suppress(NotFoundError):
+        return not is_web_page(file.open().head)
+    return False
 
 
 def _join(folder: str, path: str) -> str:

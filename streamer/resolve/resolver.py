@@ -25,6 +25,7 @@ from .manifests import is_shard_index, read_shard_index, stays_inside
 from .ranks import require_whole_tensors
 from .rereading import digest_checks
 from .stand_ins import StandInLocation, find_stand_ins, follow_stand_ins
+from .versioned import find_source, index_versioned
 
 _CONCURRENCY = 32
 
@@ -72,12 +73,11 @@ async def index_sources(
     places = await find_stand_ins(job, sources, via, spec)
     plain = [source for source, place in zip(sources, places, strict=True) if not place]
     parts, left = await follow_stand_ins(list(filter(None, places)), spec, via, headers_only)
-    locator = Locator(job, plain, spec.variant)
     if any(place.stand_in.holder and place.stand_in.holder.verify for place in left):
         spec = replace(spec, verify=True)
-    parts += await _index_files(job, locator, [*left, *plain], spec, headers_only)
-    for each in {locator, *(place.stand_in.locator for place in left)}:
-        await each.remember()
+    if plain or left:
+        spec = spec if plain else replace(spec, version=None)
+        parts += await _index_files(job, plain, left, spec, headers_only)
     index = parts[0] if len(parts) == 1 else await job.run(_merge, parts)
     for it in index.files:
         log.debug("resolved %r: %d bytes, pinned to the version %s", it.name, it.size, it.version)
@@ -88,22 +88,25 @@ async def index_sources(
 
 async def _index_files(
     job: Job,
-    locator: Locator,
-    sources: Sequence[str | Location],
+    sources: Sequence[str],
+    places: Sequence[StandInLocation],
     spec: LoadSpec,
     headers_only: bool,
 ) -> list[Index]:
+    locator = Locator(job, sources, spec.variant)
     index_one = partial(_index_one, job, spec, headers_only)
-
-    def find(source: str | Location) -> Found:
-        location = locator.locate(source) if isinstance(source, str) else source
-        return discover(job, location, spec.variant, job.warn)
-
-    found = await job.map(find, sources, _CONCURRENCY)
+    found = await job.map(partial(find_source, job, locator, spec), sources, _CONCURRENCY)
+    found += await job.map(
+        lambda it: discover(job, it, spec.variant, job.warn), places, _CONCURRENCY
+    )
     files = [file for each in found for file in each.files]
-    if (more := len(files) - len(sources)) > 1:
+    if (more := len(files) - len(found)) > 1:
         await job.run(job.claim_memory, files[0].location.name, more * PROBE_BYTES)
     opened = await job.map(File.open, files, _CONCURRENCY)
+    index_plain = partial(index_sources, job, headers_only=headers_only)
+    names = [*sources, *(place.name for place in places)]
+    if versioned := await index_versioned(job, names, spec, found, opened, index_plain):
+        return [versioned]
     weights = [file for file in opened if not is_shard_index(file[1])]
     parts = await job.map(index_one, weights, _CONCURRENCY)
     for location, source in opened:
@@ -117,6 +120,8 @@ async def _index_files(
         await job.run(require_whole_tensors, job, [file[0] for file in weights], index_one)
     if folders := [each for each in found if each.folder]:
         await job.run(_account_for, job, folders, parts, spec.variant)
+    for each in {locator, *(place.stand_in.locator for place in places)}:
+        await each.remember()
     return parts
 
 

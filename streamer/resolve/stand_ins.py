@@ -34,6 +34,7 @@ from streamer.sources.memory import MemoryLocation
 from streamer.spec import LoadSpec
 from streamer.urls import scheme_of
 
+from .channels import resolve_update
 from .discover import discover
 from .folder_files import MARKER, SECRETS, FolderFiles, digest
 from .held import index_held
@@ -198,8 +199,21 @@ async def follow_stand_ins(
                     index = _part_of(index, files, taken, own or list(files.held))
                     indexes.append(replace(index, unchecked=index.entries if spec.verify else ()))
                     paths = [path for path in paths if path not in held]
+        if files.version and files.origins and {"", *files.pins}.intersection(paths):
+            indexes.append(await _published(stand_in.job, files, spec))
+            paths = [path for path in paths if path and path not in files.pins]
         rest += [StandInLocation(stand_in, path) for path in paths]
     return indexes, rest
+
+
+async def _published(job: Job, files: FolderFiles, spec: LoadSpec) -> Index:
+    index = await resolve_update(job, files.origins[""], replace(spec, version=files.version))
+    if any(pin.version != index.channel_id for pin in files.pins.values()):
+        raise IntegrityError(
+            f"the channel {files.name} was made anew, so its version {files.version} is no longer "
+            "the one that this folder stands for; make the folder again"
+        )
+    return index
 
 
 async def _named(job: Job, client: DaemonClient, name: str, spec: LoadSpec | None) -> StandIn:
