@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .api.client import AsyncClient as AsyncClient
     from .api.client import Client as Client
     from .api.conversion import convert as convert
+    from .api.download import download as download
     from .api.inspection import Inspection as Inspection
     from .api.inspection import TensorInfo as TensorInfo
     from .api.inspection import inspect as inspect
@@ -45,6 +46,8 @@ if TYPE_CHECKING:
     from .api.verification import verify as verify
     from .config import Config as Config
     from .integrations.pretrained import from_pretrained as from_pretrained
+    from .nn.follow import Follower as Follower
+    from .nn.follow import follow as follow
     from .nn.module import load_into as load_into
     from .protocol.status import ModelStatus as ModelStatus
     from .spec import Shard as Shard
@@ -58,6 +61,7 @@ _MODULES = {
     "api.checkpoint": ("Checkpoint", "open"),
     "api.client": ("AsyncClient", "Client"),
     "api.conversion": ("convert",),
+    "api.download": ("download",),
     "api.inspection": ("Inspection", "TensorInfo", "inspect"),
     "api.loading": ("aload", "astream", "load", "stream"),
     "api.model_folders": ("model_folder",),
@@ -66,6 +70,7 @@ _MODULES = {
     "api.verification": ("verify",),
     "config": ("Config",),
     "integrations.pretrained": ("from_pretrained",),
+    "nn.follow": ("Follower", "follow"),
     "nn.module": ("load_into",),
     "protocol.status": ("ModelStatus",),
     "spec": ("Shard",),
