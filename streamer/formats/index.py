@@ -66,24 +66,28 @@ class Index:
     format: str
     metadata: dict[str, str] = field(default_factory=dict)
     checks: Sequence[Checksum] = ()
-    """Filled only when the load verifies."""
+    """Filled only when the load verifies, or applies a trainer's deltas."""
     unchecked: Sequence[TensorEntry] = ()
     """The entries that no checksum covers. A format that gives no `checks` may leave it empty."""
+    checks_are_partial: bool = False
+    """The load did not ask to verify, and `checks` are only those that deltas bring."""
     encrypted: bool = False
     unreadable: Mapping[str, str] = field(default_factory=dict)
     """Tensors that have no entry, each with the message for a load that asks for it."""
     plain_values: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """What a module may want besides tensors, by name. See `pytorch.values.plain_value`."""
     version: int | None = None
-    """Set for a published version. Its sources check every byte that they give."""
+    """Set for a published version."""
     channel_id: str | None = None
-    """Tells a channel from one that was deleted and made again in the same place."""
+    """Tells a channel from one that was deleted and made again. If it is set, the sources check
+    every byte that they give."""
     side_files: Callable[[], dict[str, bytes]] | None = None
     """Fetches the small files that were published with this version. It blocks."""
 
     @property
     def verified(self) -> bool:
-        return self.channel_id is not None or (bool(self.checks) and not self.unchecked)
+        whole = bool(self.checks) and not (self.unchecked or self.checks_are_partial)
+        return whole or self.channel_id is not None
 
 
 def named_tuples(kind: type[Row], *columns: Iterable[object]) -> list[Row]:

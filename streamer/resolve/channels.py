@@ -225,8 +225,10 @@ class Versions:
         errors: list[Exception] = []
 
         def open_one(path: tuple[int, str]) -> Source | None:
+            location = self._channel.child(f"{self._head.folder(path[0])}/{path[1]}")
+            self._job.pins[location.name] = self._head.id  # It never changes, however new it is.
             try:
-                return self._channel.child(f"{self._head.folder(path[0])}/{path[1]}").open()
+                return location.open()
             except (NotFoundError, DeniedError) as error:
                 errors.append(error)
                 return None

@@ -28,6 +28,19 @@ def is_shard_index(source: Source) -> bool:
 
 def read_shard_index(job: Job, source: Source) -> dict[str, str]:
     """The file that supplies each tensor."""
+    metadata, weight_map = read_index_file(job, source)
+    if "delta_encoding" in metadata:
+        raise FormatError(
+            f"{source.name} lists compressed deltas, not weights; put its metadata before its "
+            "weight_map, and load its folder"
+        )
+    return weight_map
+
+
+def read_index_file(
+    job: Job, source: Source, *, may_be_empty: bool = False
+) -> tuple[dict[str, object], dict[str, str]]:
+    """An index's metadata, and its weight map."""
     name = source.name
     if source.size > _LONGEST_INDEX:
         raise FormatError(
@@ -47,7 +60,7 @@ def read_shard_index(job: Job, source: Source) -> dict[str, str]:
     except (ValueError, RecursionError) as error:
         raise _no_index(source, f"is not valid JSON ({error}); fetch it again") from None
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(weight_map, dict) or not weight_map:
+    if not isinstance(weight_map, dict) or not (weight_map or may_be_empty):
         raise _no_index(source, "has no weight_map; name an index, a weights file or a folder")
     paths: dict[str, str] = {}
     for tensor, shard in weight_map.items():
@@ -59,7 +72,7 @@ def read_shard_index(job: Job, source: Source) -> dict[str, str]:
                 )
             paths[shard] = shard.removeprefix("./")
         weight_map[tensor] = paths[shard]
-    return weight_map
+    return metadata if isinstance(metadata := index.get("metadata"), dict) else {}, weight_map
 
 
 def declared_weights(job: Job, config: Source) -> str | None:

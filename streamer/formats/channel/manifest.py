@@ -31,8 +31,10 @@ MAX_CHAIN = 1000
 MAX_BLOCKS = 1 << 24
 MAX_FILES, MAX_FILES_BYTES = 1000, 256 * MiB
 PATCH = np.dtype(
-    [("block", "<u4"), ("kind", "u1"), ("width", "u1")]
-    + [("part", "<u2"), ("offset", "<u8"), ("size", "<u4")]
+    {
+        "names": ["block", "kind", "width", "part", "offset", "size"],
+        "formats": ["<u4", "u1", "u1", "<u2", "<u8", "<u4"],
+    }
 )
 
 _MAGIC = b"\x89STRVER\n"

@@ -129,9 +129,10 @@ class VersionSource(Source):
                 continue
             entry = base.entries[it.name] if it.since <= base.version else None
             start, source, offset = it.offset, entry and entry.source, entry.offset if entry else 0
-            if extents and (last := extents[-1]).stop == start and last.source is source:
-                if source is None or last.offset + start - last.start == offset:
-                    start, _, _, offset = extents.pop()
+            last = extents[-1] if extents else None
+            touches = last is not None and last.stop == start and last.source is source
+            if last and touches and (not source or last.offset + start - last.start == offset):
+                start, _, _, offset = extents.pop()
             extents.append(_Extent(start, it.offset + nbytes, source or None, offset))
         return extents
 
@@ -154,7 +155,7 @@ class _Run:
             self.close()
 
     def take(self, nbytes: int) -> memoryview:
-        """Fetch all at once, since a long chain would otherwise hold a connection for each delta."""
+        """Fetch all at once, or a long chain would hold a connection for each delta."""
         if self.fetched is None:
             with self.source.reader(self.offset, self.left) as reader:
                 self.fetched = memoryview(take(reader, self.left))

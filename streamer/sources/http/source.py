@@ -81,7 +81,8 @@ class HttpSource(RemoteSource):
         self._sends_range = self._sends_if_match = True
         self._longest_range = sys.maxsize
         self._bad_probes = 0
-        if not retry(self.job, self.name, self._probe):
+        # A caller pins the name of a file that it knows is never written again.
+        if not retry(self.job, self.name, self._probe) and self.name not in self.job.pins:
             self.job.sleep(1)  # Wait out this second, so that a later write changes the validators.
             retry(self.job, self.name, self._probe)
         if self.sequential:
