@@ -34,9 +34,7 @@ from streamer.sources import locate
 from streamer.sources.base import PROBE_BYTES, Location, Source, is_web_page
 from streamer.sources.cache import Locator
 from streamer.spec import LoadSpec
-from streamer.urls import scheme_of
-
-from .discover import join
+from streamer.urls import join, scheme_of
 
 _ATTEMPTS = 5
 
@@ -107,7 +105,7 @@ def _head_text(job: Job, channel: str, location: Location) -> bytes:
     try:
         text = None
         if scheme_of(location.name) in ("http", "https"):
-            text = _past_proxies(job, location.name, join(channel, HEAD))
+            text = _past_proxies(job, location.name, join(channel.partition("#")[0], HEAD))
         else:
             source = location.open()
             text = bytes(source.read(0, min(source.size, MAX_HEAD_BYTES + 1)))
@@ -127,7 +125,6 @@ def _past_proxies(job: Job, name: str, url: str) -> bytes:
     from streamer.sources.http.retry import retry
     from streamer.sources.http.stalls import StallDetector
 
-    url = url.partition("#")[0]
     endpoint = Endpoint(job, name, f"{url}{'&' if '?' in url else '?'}t={secrets.token_hex(8)}")
 
     def fetch(detector: StallDetector) -> bytes:

@@ -76,7 +76,9 @@ def read_changes(job: Job, delta: DeltaFolder) -> tuple[list[Source], list[Chang
     paths = sorted(set(delta.weight_map.values()))
     job.claim_memory(delta.index.name, len(paths) * PROBE_BYTES)
     files = map_io(job, lambda path: delta.folder.child(path).open(), paths)
-    indexes = map_io(job, partial(safetensors.read_index, context=Context(job, lambda _: [])), files)
+    indexes = map_io(
+        job, partial(safetensors.read_index, context=Context(job, lambda _: [])), files
+    )
     how = delta.fields["delta_encoding"], delta.fields["checksum_format"]
     changes = [
         Change(entry, *how, index.metadata.get(entry.name, ""))

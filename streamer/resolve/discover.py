@@ -1,21 +1,18 @@
 """Finding out whether a location is a file or a folder, and which of a folder's files to read."""
 
-import fnmatch
 import logging
 import os
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError, quote, quote_all
 from streamer.formats import READABLE, foreign
 from streamer.formats.channel.head import HEAD
 from streamer.runtime.job import Job
-from streamer.sources import layouts, locate
+from streamer.sources import layouts
 from streamer.sources.base import Location, Source, is_web_page
 from streamer.sources.local import BrokenLinkError
-from streamer.urls import redact
 
 from .leftovers import Leftovers, find_leftovers
 from .manifests import declared_weights, read_shard_index
@@ -87,30 +84,6 @@ def explain_no_weights(names: Sequence[str], left: Leftovers) -> str:
 def _chosen(reason: str, *files: File) -> list[File]:
     log.debug("chose %s, since %s", quote_all([file.location.name for file in files]), reason)
     return list(files)
-
-
-def matching_files(job: Job, sources: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """What the first pattern that matches anything finds in a folder."""
-    folder = sources[0]
-    if (name := locate(job, folder).name).startswith("hf://"):
-        folder = name  # A path cannot be added to `hf://gpt2`, or to a page of the Hub.
-    for pattern in patterns:
-        subfolder, _, glob = pattern.rpartition("/")
-        inside = join(folder, subfolder) if subfolder else folder
-        if not glob:
-            return [inside]
-        with suppress(NotFoundError):
-            children = locate(job, inside).children()
-            if found := sorted(fnmatch.filter([glob] if children is None else children, glob)):
-                return [join(inside, name) for name in found]
-    raise NotFoundError(
-        f"{redact(folder)} has no file like {quote_all(list(patterns))}; check the path"
-    )
-
-
-def join(folder: str, path: str) -> str:
-    base, mark, query = folder.partition("?") if folder.startswith("http") else (folder, "", "")
-    return f"{base.rstrip('/')}/{path}{mark}{query}"
 
 
 def _in_folder(job: Job, folder: Location, variant: str | None, warn: Warn) -> Found | None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from streamer.api.publishing import Publisher
+from streamer import Publisher
 from streamer.config import Config
 from streamer.loading import pipeline
 from streamer.loading.options import parse_options

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import streamer
-from streamer.api.publishing import Publisher
+from streamer import Publisher
 from streamer.formats.safetensors.header import TORCH_NAMES
 from streamer.runtime.job import Job
 from streamer.sources import locate

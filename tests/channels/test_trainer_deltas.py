@@ -38,7 +38,9 @@ def write_slime(root, version, old, new, encoding="xor"):
             frames[name] = np.frombuffer(zstandard.compress(plain, 1), np.uint8)
             sums[name] = xxhash.xxh3_128_hexdigest(after.tobytes())
     folder.mkdir(parents=True)
-    safetensors.numpy.save_file(frames, folder / (shard := "model-00000-of-00001.safetensors"), sums)
+    safetensors.numpy.save_file(
+        frames, folder / (shard := "model-00000-of-00001.safetensors"), sums
+    )
     metadata = {"version": f"{version:06}", "base_version": f"{version - 1:06}"}
     metadata |= {"delta_encoding": encoding, "compression_format": "zstd"}
     metadata |= {"checksum_format": "xxh3-128"}
