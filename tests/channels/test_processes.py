@@ -35,7 +35,8 @@ def train(channel, environment, started):
         except streamer.NotFoundError:
             version = 0
         while True:
-            assert publisher.publish(model_at(version := version + 1)) == version
+            version += 1
+            assert publisher.publish(model_at(version)) == version
             started.send(version)
 
 

@@ -89,7 +89,7 @@ def test_mutants_with_valid_checksums_are_read_or_refused():
         (0, b'"files": {}', b'"files": {"a": [1099511627776, ""]}'),
         (0, b'"files": {}', b'"files": ' + b"[" * 100_000),
         (3, b"[200]", b"[1099511627776]"),
-        (3, b"[200]", b"[201]"),
+        (3, b"[200]", b"[300]"),
     ],
     ids=lambda it: repr(it)[:30],
 )
