@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, cast
 
-from typer import Argument
+from typer import Argument, Option
 
 import streamer
 from streamer.config import Config
@@ -19,13 +19,15 @@ from ..logs import as_text
 from .flags import Device, Json, Sources, Verify, flag, load_options
 from .output import print_json, print_stats, print_table
 
+_Version = Annotated[int | None, Option(help="A channel's version. By default, its newest.")]
+
 
 @load_options("variant", "include", "exclude")
-def inspect(sources: Sources, json: Json = False, **options: Any) -> None:
+def inspect(sources: Sources, version: _Version = None, json: Json = False, **options: Any) -> None:
     """List a checkpoint's tensors, from its headers alone."""
     from streamer.api.inspection import read_headers
 
-    spec = parse_spec(**options)
+    spec = parse_spec(version=version, **options)
     found = run_blocking(read_headers(parse_source(sources), spec, Config(), lambda it: it.name))
     tensors = [(t.name, t.dtype, list(t.shape), t.bytes) for t in found.tensors.values()]
     if json:
@@ -42,10 +44,10 @@ def inspect(sources: Sources, json: Json = False, **options: Any) -> None:
 
 
 @load_options("variant", "key")
-def verify(sources: Sources, json: Json = False, **options: Any) -> None:
+def verify(sources: Sources, version: _Version = None, json: Json = False, **options: Any) -> None:
     """Check every checksum that a checkpoint or its store carries, without loading it."""
     try:
-        found = streamer.verify(sources, **options)
+        found = streamer.verify(sources, version=version, **options)
     except StreamerError as error:
         if json:
             print_json({"result": "failed", "code": error.code, "message": str(error)})
@@ -79,12 +81,13 @@ def convert(
     new_key: Annotated[
         str | None, flag("NEW_KEY", "A passphrase for DEST. Prefer the variable.")
     ] = None,
+    version: _Version = None,
     json: Json = False,
     **options: Any,
 ) -> None:
     """Rewrite a checkpoint in another format or place, without holding it in memory."""
     options |= {"format": format, "shard_bytes": shard_size, "verify": verify, "new_key": new_key}
-    done = streamer.convert(sources, destination, **options)
+    done = streamer.convert(sources, destination, version=version, **options)
     if json:
         return print_json(asdict(done) | {"encrypted": new_key is not None})
     total = f"{done.tensors} tensors, {format_size(done.bytes)}, {done.format}"
@@ -99,10 +102,11 @@ def folder(
         Path | None, flag("FOLDER_ROOT", "Where the folders of remote models are kept.")
     ] = None,
     code: Annotated[bool, flag("CODE", "Also copy the .py files.", "--code")] = False,
+    version: _Version = None,
     json: Json = False,
 ) -> None:
     """Make a local folder that stands for a model, and print its path."""
-    path = streamer.model_folder(source, root=root, code=code)
+    path = streamer.model_folder(source, root=root, code=code, version=version)
     if json:
         return print_json({"folder": str(path)})
     print(path)

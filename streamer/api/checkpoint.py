@@ -39,7 +39,7 @@ from streamer.units import power_of_two_below
 from streamer.urls import SourceArgument, parse_source
 
 from .inspection import Inspection, describe
-from .model_folders import Load, gather_folder
+from .model_folders import Load, Wanted, gather_folder
 from .reads import Read, ReadBatch
 
 _Device = str | int | torch.device | None
@@ -191,8 +191,9 @@ class Checkpoint:
         job, options = self._job, self._options
         with self._in_use():
             async with job.running():
+                wanted = Wanted(code, options.spec.version, options.via)
                 load = Load(self._index, self._matched, partial(load_fields, options))
-                return await gather_folder(job, self._sources, root, code, options.via, load)
+                return await gather_folder(job, self._sources, root, wanted, load)
 
     def _prepare(self, reads: Iterable[str | Read], device: _Device, dtype: _Cast) -> ReadBatch:
         self._require_open()
@@ -202,7 +203,7 @@ class Checkpoint:
             place = open_device(options.device.reopened() if device is None else device)
             spec = replace(options.spec, dtype=parse_cast(dtype) or options.spec.dtype, shard=None)
             options = replace(options, spec=spec, device=place, caller=Caller(place))
-            return ReadBatch(self._entries, self._index.unreadable, reads, options)
+            return ReadBatch(self._index, self._entries, reads, options)
 
     async def _load(self, batch: ReadBatch, deliver: Deliver, streaming: bool, slabs: bool) -> None:
         job, options = self._job, batch.options

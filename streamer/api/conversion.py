@@ -35,6 +35,7 @@ def convert(
     shard_bytes: int | str | None = None,
     dtype: torch.dtype | str | None = None,
     variant: str | None = None,
+    version: int | None = None,
     include: Iterable[str] | None = None,
     exclude: Iterable[str] | None = None,
     verify: bool = True,
@@ -53,7 +54,13 @@ def convert(
     options = parse_options(destination, format, None, new_key, shard_bytes, config)
     sources = parse_source(source)
     spec = parse_spec(
-        dtype=dtype, variant=variant, include=include, exclude=exclude, verify=verify, key=key
+        dtype=dtype,
+        variant=variant,
+        version=version,
+        include=include,
+        exclude=exclude,
+        verify=verify,
+        key=key,
     )
 
     async def run() -> Converted:

@@ -61,6 +61,7 @@ def inspect(
     include: Iterable[str] | None = None,
     exclude: Iterable[str] | None = None,
     key: str | bytes | None = None,
+    version: int | None = None,
     config: Config | None = None,
 ) -> Inspection:
     """List a checkpoint's tensors and metadata. It validates the headers, and reads nothing else.
@@ -73,7 +74,7 @@ def inspect(
     """
     from streamer.devices.tensors import to_torch
 
-    spec = parse_spec(variant=variant, include=include, exclude=exclude, key=key)
+    spec = parse_spec(variant=variant, include=include, exclude=exclude, key=key, version=version)
     return run_blocking(read_headers(parse_source(source), spec, parse_config(config), to_torch))
 
 

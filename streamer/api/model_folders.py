@@ -18,20 +18,30 @@ from streamer.errors import (
     UnreachableError,
     require_type,
 )
+from streamer.formats.channel.head import HEAD
 from streamer.formats.index import Index
 from streamer.protocol.client import BlockingClient, DaemonClient, LoadFields
 from streamer.resolve.folder import FolderFiles, Holder, fetch_folder, require_config, write_folder
 from streamer.resolve.listing import folder_of
-from streamer.resolve.stand_ins import SCHEME, StandInLocation, find_stand_ins, held_id
+from streamer.resolve.stand_ins import StandInLocation, find_stand_ins, held_id
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import Job, open_job
 from streamer.sources import local_path, locate
+from streamer.spec import parse_spec
 from streamer.urls import SourceArgument, parse_source, redact, scheme_of, unsigned
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
 _Fetched = tuple[FolderFiles, Holder | None]
+
+
+class Wanted(NamedTuple):
+    """What `model_folder` was asked for."""
+
+    code: bool
+    version: int | None
+    via: DaemonClient | None
 
 
 class Load(NamedTuple):
@@ -48,6 +58,7 @@ def model_folder(
     *,
     root: str | os.PathLike[str] | None = None,
     code: bool = False,
+    version: int | None = None,
     via: BlockingClient | DaemonClient | None = None,
     config: Config | None = None,
 ) -> Path:
@@ -62,6 +73,7 @@ def model_folder(
         source: given an open checkpoint, the files are of the version that it reads. They are
             fetched once, with its own `via` and `config`.
         code: also copy the `.py` files. They are never run.
+        version: of a channel. Each one that is asked for gets a folder of its own.
         via: the `Client` to ask for `streamer://`, and for a source that its daemon holds.
 
     Example:
@@ -76,35 +88,34 @@ def model_folder(
         return run_blocking(source._model_folder(parent, bool(code)))
     client = via._async if isinstance(via, BlockingClient) else via
     sources, config = parse_source(source), parse_config(config)
+    wanted = Wanted(bool(code), parse_spec(version=version).version, client)
 
     async def run() -> Path:
         async with open_job(config) as job:
-            return await gather_folder(job, sources, parent, bool(code), client)
+            return await gather_folder(job, sources, parent, wanted)
 
     return run_blocking(run())
 
 
 async def gather_folder(
-    job: Job,
-    sources: Sequence[str],
-    root: Path,
-    code: bool,
-    via: DaemonClient | None,
-    load: Load | None = None,
+    job: Job, sources: Sequence[str], root: Path, wanted: Wanted, load: Load | None = None
 ) -> Path:
     """A job fetches the files once, and gives the same ones at every later call."""
-    [place], scheme = await find_stand_ins(job, sources[:1], via), scheme_of(sources[0])
-    # A path that is not here may be one that the daemon has.
-    is_local = scheme in (None, "file") and (not via or os.path.exists(local_path(sources[0])))
-    if is_local and not (load and load.index.version and not place):
-        return await job.run(_own_folder, job, sources[0], place)
+    code, version, via = wanted
+    [place] = await find_stand_ins(job, sources[:1], via, version=version)
+    if scheme_of(sources[0]) in (None, "file") and (place or version is None):
+        path = Path(local_path(sources[0]))
+        # A path that is not here may be one that the daemon has.
+        if (not via or os.path.exists(path)) and not os.path.isfile(path / HEAD):
+            return await job.run(_own_folder, job, sources[0], place)
     fetched: dict[bool, _Fetched] = job.shared(gather_folder, dict)
     if code not in fetched:
-        fetched[code] = await _fetch(job, sources, code, via, load, place)
+        fetched[code] = await _fetch(job, sources, wanted, load, place)
     files, holder = fetched[code]
     require_config(files.name, files.files)
-    daemon = holder.url if holder and scheme == SCHEME else None
-    folder = root / _folder_name(files, sources[0], daemon)
+    # One path never stands now for one model of a folder, and now for another.
+    choices = [redact(holder.url or "")] if place and holder else [*files.chosen]
+    folder = root / _folder_name(files, sources[0], choices + [str(version)] * bool(version))
     await job.run(write_folder, folder, files if code else files.without_code(), holder)
     return folder
 
@@ -122,23 +133,28 @@ def _own_folder(job: Job, source: str, place: StandInLocation | None) -> Path:
 async def _fetch(
     job: Job,
     sources: Sequence[str],
-    code: bool,
-    via: DaemonClient | None,
+    wanted: Wanted,
     load: Load | None,
     place: StandInLocation | None,
 ) -> _Fetched:
+    code, version, via = wanted
     if place:
-        if not place.stand_in.files.files:
+        files = await fetch_folder(job, sources, code=code)
+        if not files.files:
             raise NotFoundError(
-                f"the daemon holds the weights of {place.stand_in.files.name}, but no config.json; "
-                "see that name's warnings, and load it again from a model's folder"
+                f"the daemon has no config.json for {files.name}; see the warnings in its status, "
+                "and load it again from a model's folder"
             )
-        return await fetch_folder(job, sources, code=code), place.stand_in.holder
+        lacks_code = not any(path.endswith(".py") for path in files.files)
+        if code and lacks_code and b'"auto_map"' in files.files.get("config.json", b""):
+            job.warn(f"the daemon has no code for {files.name}; load it again with code=True")
+        return files, place.stand_in.holder
     if via and load and load.index.format == "resident":
         return await _beside_held(job, via, sources, code, load)
-    if via and not load:
+    if via and not load and version is None:
         return await _via_daemon(job, via, sources, code)
-    return await fetch_folder(job, sources, load.index if load else None, code=code), None
+    index = load.index if load else None
+    return await fetch_folder(job, sources, index, code=code, version=version), None
 
 
 async def _beside_held(
@@ -210,12 +226,10 @@ def _is_named(files: FolderFiles, source: str) -> bool:
     return files.name.rstrip("/") == redact(source).rstrip("/")
 
 
-def _folder_name(files: FolderFiles, source: str, daemon: str | None) -> str:
+def _folder_name(files: FolderFiles, source: str, choices: Sequence[str]) -> str:
     """The same for a folder and for the weights that it would give, however they are signed."""
     name = files.name.rstrip("/")
-    identity = f"{name}?{unsigned(source).partition('?')[2]}"
-    # One path never stands now for one model of a folder, and now for another.
-    identity += redact(daemon) if daemon else "\0".join(files.chosen)
+    identity = "\0".join([f"{name}?{unsigned(source).partition('?')[2]}", *choices])
     digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
     label = re.sub(r"[^\w-]+", "-", name.rpartition("/")[2], flags=re.ASCII)[:64].strip("-")
     return f"{label or 'model'}-{digest[:16]}"

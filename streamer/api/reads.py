@@ -14,7 +14,7 @@ from streamer.devices.tensors import Batch, to_torch
 from streamer.devices.writable import Writable
 from streamer.dtypes import CASTABLE, after_cast, from_torch, parse_cast
 from streamer.errors import FormatError, OptionError, quote, require_type
-from streamer.formats.index import TensorEntry
+from streamer.formats.index import Index, TensorEntry
 from streamer.formats.pieces import narrow
 from streamer.loading.options import Options
 from streamer.planning.overlap import overlapping
@@ -61,8 +61,8 @@ class ReadBatch:
 
     def __init__(
         self,
+        index: Index,
         entries: Mapping[str, TensorEntry],
-        unreadable: Mapping[str, str],
         reads: Iterable[str | Read],
         options: Options,
     ) -> None:
@@ -77,15 +77,15 @@ class ReadBatch:
         self.targets: list[Target] = []
         for number, read in enumerate(reads):
             name = read.name if isinstance(read, Read) else read
-            if isinstance(name, str) and name in unreadable:
-                raise FormatError(unreadable[name])
+            if isinstance(name, str) and name in index.unreadable:
+                raise FormatError(index.unreadable[name])
             if not isinstance(name, str) or name not in entries:
                 raise OptionError(f"the checkpoint has no tensor {quote(name)}; see its info")
             numbered = _NumberedName(name)
             numbered.number = number
             self.names.append(name)
             self.targets.append(self._target(entries[name]._replace(name=numbered), read, number))
-        self._repeats = set(self._sharing_memory())
+        self._repeats = set(self._sharing_memory(options.mmap or index.format == "resident"))
 
     def require_distinct(self) -> None:
         """A stream yields in no set order, so only the name says which read a tensor answers."""
@@ -121,10 +121,10 @@ class ReadBatch:
                     by_name[name][number] = target
         return {name: targets for name, targets in by_name.items() if len(targets) > 1}
 
-    def _sharing_memory(self) -> Iterator[int]:
+    def _sharing_memory(self, mapped: bool) -> Iterator[int]:
         """The reads that must get copies, or a write to one would change another of its name."""
         for targets in self._repeated().values():
-            if self.options.mmap or self.options.via:  # Slices are then views of one mapping.
+            if mapped:  # Slices are then views of one mapping.
                 numbered = (it.entry._replace(name=str(n)) for n, it in targets.items())
                 yield from map(int, overlapping(numbered))
             else:  # The plan gives equal reads the same memory. The last of them keeps it.

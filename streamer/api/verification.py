@@ -36,6 +36,7 @@ def verify(
     *,
     variant: str | None = None,
     key: str | bytes | None = None,
+    version: int | None = None,
     progress: Progress = None,
     config: Config | None = None,
 ) -> Verification:
@@ -47,7 +48,7 @@ def verify(
     Example:
         >>> assert not streamer.verify("s3://models/llama/").unchecked
     """
-    spec = parse_spec(variant=variant, key=key, verify=True)
+    spec = parse_spec(variant=variant, key=key, version=version, verify=True)
     return run_blocking(
         _verify(parse_source(source), spec, parse_progress(progress), parse_config(config))
     )

@@ -35,10 +35,14 @@ _SUBJECTS = {
 
 def agree_on_route(
     ranks: Ranks, index: Index, targets: Sequence[Target], spec: LoadSpec, config: Config
-) -> Route:
-    """`index` is the whole model's, before any piece is cut. Every rank raises, or none."""
+) -> Route | None:
+    """`index` is the whole model's, before any piece is cut. Every rank raises, or none.
+
+    `None` if a daemon holds the model for any rank, so that there is no reading to share.
+    """
     numbers = number_sources(index.entries, index.checks)
-    _require_agreement(ranks, index, targets, spec, config, numbers)
+    if not _require_agreement(ranks, index, targets, spec, config, numbers):
+        return None
     mine = range_requests(targets, numbers)
     shared = ranks.all_gather(json.dumps(mine).encode())
     parsed = {text: [RangeRequest(*row) for row in json.loads(text)] for text in set(shared)}
@@ -52,7 +56,9 @@ def _require_agreement(
     spec: LoadSpec,
     config: Config,
     numbers: dict[Source, int],
-) -> None:
+) -> bool:
+    """Whether every rank reads the source itself."""
+
     def layout(entry: TensorEntry) -> object:
         pieces = [(corner, layout(piece)) for corner, piece in entry.pieces]
         return *entry[:3], numbers[entry.source], *entry[4:7], pieces
@@ -71,13 +77,22 @@ def _require_agreement(
         ),
     }
     mine = {subject: _digest(fact) for subject, fact in facts.items()}
+    mine["held"] = index.files[0].name if "resident" in index.format else ""
     theirs = [json.loads(text) for text in ranks.all_gather(json.dumps(mine).encode())]
+    if held := {it["held"] for it in theirs} - {""}:
+        if len(held) > 1:
+            raise IntegrityError(
+                f"the ranks have different weights, {' and '.join(sorted(held))}; load it again "
+                "once every rank's daemon holds the same version"
+            )
+        return False
     for subject, (kind, what, fix) in _SUBJECTS.items():
         if odd := [rank for rank, it in enumerate(theirs) if it[subject] != theirs[0][subject]]:
             raise kind(
                 f"{ranks.named([0])} disagrees with {ranks.named(odd)} on {what} "
                 f"{index.files[0].name}; {fix}"
             )
+    return True
 
 
 def _digest(fact: object) -> str:

@@ -55,14 +55,14 @@ async def load_index(
     def make_ready() -> tuple[Sequence[Target], Callable[[], Awaitable[None]]]:
         job.claim_memory(index.files[0].name, len(index.entries) * _PLANNED_BYTES)
         targets = consumer.choose(sharded(index, spec, job.warn), options)
-        if are_arriving(targets) and not (ranks or index.checks):
-            return targets, partial(Waves(targets, options, consumer).run, job)
         route = agree_on_route(ranks, index, targets, spec, config) if ranks else None
+        if are_arriving(targets) and not (route or index.checks):
+            return targets, partial(Waves(targets, options, consumer).run, job)
         mappings = _map_sources(job, index, targets, options)
         destination = TensorDestination(targets, options, consumer)
         slabs = destination.slabs
         plan = make_plan(targets, index.checks, config, slabs=slabs, mappings=mappings, route=route)
-        return targets, partial(execute, job, plan, destination, ranks)
+        return targets, partial(execute, job, plan, destination, ranks if route else None)
 
     targets, transfer = await job.run(make_ready)
     await transfer()

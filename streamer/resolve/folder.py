@@ -25,7 +25,7 @@ from streamer.units import MiB
 from streamer.urls import scheme_of
 
 from .channels import newest_version, resolve_update
-from .folder_files import CONFIGS, Pin, digest, is_model, is_plain_path, public
+from .folder_files import CONFIGS, LARGEST_BYTES, Pin, digest, is_model, is_plain_path, public
 from .folder_files import FolderFiles as FolderFiles
 from .listing import MOST_FILES, USUAL_NAMES, folder_of, list_tree, named_by
 from .markers import Holder as Holder
@@ -36,7 +36,6 @@ from .stand_ins import SCHEME, StandInLocation, find_stand_ins
 if TYPE_CHECKING:
     from streamer.planning.selection import Target
 
-_LARGEST_BYTES = 256 * MiB
 _SMALL_BYTES = 16 * MiB
 _MAGIC_BYTES = 64
 _WHOLE_MODEL = "model.safetensors"
@@ -114,15 +113,18 @@ def _with_load(
     paths: Mapping[str, str],
 ) -> FolderFiles:
     """Note which tensors the load takes from each file. `paths` gives a file's, by its name."""
-    tensors = {paths[file.name]: list[str]() for index in indexes for file in index.files}
-    if not tensors.keys() <= files.pins.keys():  # They came from a holder.
-        return replace(files, held={})
     stored = [entry for index in indexes for entry in index.entries]
     entries = stored if held is None else [it.entry for it in held]
-    for entry in entries:
-        tensors[paths.get(entry.source.name) or next(reversed(tensors))].append(entry.name)
+    tensors = {paths[file.name]: list[str]() for index in indexes for file in index.files}
+    if tensors.keys() <= files.pins.keys():
+        for entry in entries:
+            tensors[paths.get(entry.source.name) or next(reversed(tensors))].append(entry.name)
+        total = len(stored)
+    else:  # They came from a holder, and the folder says which file each is of.
+        names, total = {entry.name for entry in entries}, sum(map(len, files.held.values()))
+        tensors = {path: [it for it in own if it in names] for path, own in files.held.items()}
     cast = next((it.dtype.name for it in held or () if it.dtype is not it.entry.dtype), None)
-    partial, metadata = len(entries) < len(stored), {} if indexes[1:] else indexes[0].metadata
+    partial, metadata = len(entries) < total, {} if indexes[1:] else indexes[0].metadata
     return replace(files, held=tensors, cast=cast, partial=partial, metadata=metadata)
 
 
@@ -284,7 +286,7 @@ class _Fetch:
 
     def _small(self) -> set[str]:
         """The files of weights to keep whole. A model's own are left for its load to fetch."""
-        small, room = set[str](), _LARGEST_BYTES
+        small, room = set[str](), LARGEST_BYTES
         for path in sorted(self._weights(), key=lambda it: not _MODULE.fullmatch(it)):
             size, name = self.opened[path].size, posixpath.basename(path)
             group = layouts.group_of(name, None)
@@ -317,9 +319,9 @@ class _Fetch:
         self.opened[path] = file
         if self._is_weights(path) and not path.endswith(".json"):
             return []
-        if file.size > _LARGEST_BYTES:
+        if file.size > LARGEST_BYTES:
             raise FormatError(
-                f"{file.name} has {file.size} bytes, above the {_LARGEST_BYTES} allowed for a "
+                f"{file.name} has {file.size} bytes, above the {LARGEST_BYTES} allowed for a "
                 "config or tokenizer file; move it out of the model's folder"
             )
         if not self._keep(path, file.size):

@@ -12,6 +12,7 @@ from streamer.dtypes import CASTABLE, DTYPES, DType, after_cast
 from streamer.errors import FormatError
 from streamer.formats.safetensors import checksums, header, reader
 from streamer.sources import layouts
+from streamer.units import MiB
 from streamer.urls import join, redact, scheme_of
 
 from .manifests import stays_inside
@@ -19,6 +20,7 @@ from .manifests import stays_inside
 T = TypeVar("T")
 
 FORMAT = 1
+LARGEST_BYTES = 256 * MiB
 MARKERS = MARKER, SECRETS = ".streamer-folder.json", ".streamer-secrets.json"
 CONFIGS = ("config.json", "params.json", "adapter_config.json", "model_index.json", "modules.json")
 """A folder is a model's if it has one of these."""

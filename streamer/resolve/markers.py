@@ -37,8 +37,9 @@ class Holder(NamedTuple):
         socket = client._socket and os.path.abspath(client._socket)
         return cls({model: []}, client._api._url, socket, client._api.token)
 
-    def client(self, own: DaemonClient) -> DaemonClient:
+    def client(self, own: DaemonClient | None) -> DaemonClient:
         """The token of this process's `own` client goes to no other daemon that a marker names."""
+        own = own or DaemonClient()
         client, is_own = DaemonClient(self.url), self.url == own._api._url
         client._api.token = (own._api.token if is_own else None) or self.token
         client._socket = (own._socket if is_own else None) or self.socket

@@ -46,7 +46,8 @@ async def resolve(
     `via` is the daemon to ask for `streamer://`.
     """
     index = await index_sources(job, sources, spec, headers_only=headers_only, via=via)
-    if spec.verify and not index.checks:
+    was_verified = index.format == "resident" and not index.unchecked
+    if spec.verify and not (index.checks or was_verified):
         job.warn(f"{index.files[0].name} carries no checksums, so there was nothing to verify")
     elif index.unchecked:
         files = list(dict.fromkeys(entry.source.name for entry in index.unchecked))
@@ -55,7 +56,7 @@ async def resolve(
             f"not verified: {quote_all([entry.name for entry in index.unchecked], 3)} "
             f"in {quote_all(files, 3)}"
         )
-    if spec.key is not None and not index.encrypted:
+    if spec.key is not None and not index.encrypted and index.format != "resident":
         job.warn(f"a key was given, but {index.files[0].name} has weights that are not encrypted")
     return index
 

@@ -36,7 +36,7 @@ from streamer.urls import scheme_of
 
 from .channels import resolve_update
 from .discover import discover
-from .folder_files import MARKER, SECRETS, FolderFiles, digest
+from .folder_files import LARGEST_BYTES, MARKER, SECRETS, FolderFiles, digest
 from .held import index_held
 from .markers import Holder, read_marker
 
@@ -77,7 +77,7 @@ class StandIn:
     def is_intact(self, path: str, file: Source) -> bool:
         """False for a file that someone has saved here since, which is then read as it is."""
         pin = self.files.pins.get(path)
-        fits = pin is not None and file.size <= max(pin.size, 1 << 20)
+        fits = pin is not None and file.size <= LARGEST_BYTES
         return fits and digest(file.read(0, file.size)) == self.files.pins[path].kept
 
     def open(self, path: str) -> Source:
@@ -131,17 +131,24 @@ class StandInLocation(Location):
 
 
 async def find_stand_ins(
-    job: Job, sources: Sequence[str], via: DaemonClient | None = None, spec: LoadSpec | None = None
+    job: Job,
+    sources: Sequence[str],
+    via: DaemonClient | None = None,
+    spec: LoadSpec | None = None,
+    *,
+    version: int | None = None,
 ) -> list[StandInLocation | None]:
     """Where each source lies in a stand-in, if it does. A job sees one version of each.
 
-    `spec` says that weights will be read, so that a name's are attached with its files.
+    `spec` says that weights will be read, so a name's are attached with its files, before it can
+    move. Without it, `version` chooses among a name's.
     """
+    version = spec.version if spec else version
     known: dict[str, StandIn | None] = job.shared(StandIn, dict)
     for name in (split_name(source)[0] for source in sources if scheme_of(source) == SCHEME):
         if (root := f"{SCHEME}://{name}/") not in known:
             job.guard.check_url(root, root)
-            known[root] = await _named(job, via or DaemonClient(), name, spec)
+            known[root] = await _named(job, via or DaemonClient(), name, version, bool(spec))
 
     def find(source: str) -> StandInLocation | None:
         if scheme_of(source) == SCHEME:
@@ -149,13 +156,19 @@ async def find_stand_ins(
             stand_in = known[f"{SCHEME}://{name}/"]
             return stand_in and StandInLocation(stand_in, path)
         if scheme_of(source) in (None, "file"):
+            real = PurePath("/")
             with suppress(ValueError, OSError):  # Opening the path will report it.
                 real = PurePath(os.path.realpath(local_path(source)))
-                for folder in map(str, (real, *real.parents)):
-                    if folder not in known:
-                        known[folder] = _marked(job, folder)
-                    if stand_in := known[folder]:
-                        return StandInLocation(stand_in, stand_in.path_of(str(real)))
+            for folder in map(str, (real, *real.parents)):
+                if folder not in known:
+                    known[folder] = _marked(job, folder)
+                if stand_in := known[folder]:
+                    if version not in (None, stand_in.files.version):
+                        raise OptionError(
+                            f"{folder} stands for one version of {stand_in.files.name}; to choose "
+                            "another, name that source"
+                        )
+                    return StandInLocation(stand_in, stand_in.path_of(str(real)))
         return None
 
     if all(scheme_of(source) not in (None, "file") for source in sources):
@@ -183,11 +196,6 @@ async def follow_stand_ins(
     indexes, rest = [], list[StandInLocation]()
     for stand_in in dict.fromkeys(place.stand_in for place in places):
         files, holder, paths = stand_in.files, stand_in.holder, list[str]()
-        if files.origins and spec.version not in (None, files.version):
-            raise OptionError(
-                f"{stand_in.root.name} stands for one version of {files.name}; to choose another, "
-                "name that source"
-            )
         for path in (place.path for place in places if place.stand_in is stand_in):
             paths += [path] if path or spec.variant or not files.chosen else files.chosen
         # Only the origin has checksums. `streamer run` takes any client for its engine.
@@ -197,7 +205,9 @@ async def follow_stand_ins(
                 if held and (index := await _attach(stand_in, holder, model, via)):
                     taken = {file for each in held.values() for file in each}
                     index = _part_of(index, files, taken, own or list(files.held))
-                    indexes.append(replace(index, unchecked=index.entries if spec.verify else ()))
+                    if spec.verify and not (await holder.client(via).status(model)).verified:
+                        index = replace(index, unchecked=index.entries)
+                    indexes.append(index)
                     paths = [path for path in paths if path not in held]
         if files.version and files.origins and {"", *files.pins}.intersection(paths):
             indexes.append(await _published(stand_in.job, files, spec))
@@ -216,16 +226,17 @@ async def _published(job: Job, files: FolderFiles, spec: LoadSpec) -> Index:
     return index
 
 
-async def _named(job: Job, client: DaemonClient, name: str, spec: LoadSpec | None) -> StandIn:
+async def _named(
+    job: Job, client: DaemonClient, name: str, version: int | None, attach: bool
+) -> StandIn:
     async def attempt() -> StandIn:
-        wanted = await id_of_version(client, name, spec.version if spec else None)
-        model, encoded = await client._files(wanted)
+        model, encoded = await client._files(await _id_of_version(client, name, version))
         files = FolderFiles(name="", files={}, pins={}, origins={})
         if encoded is not None:
             files = await job.run(lambda: FolderFiles.decode(encoded).as_held())
         files = replace(files, name=f"{SCHEME}://{name}", origins={})
         root = MemoryLocation(f"{files.name}/", files.files)
-        attached = {model: await index_held(job, client, model, model)} if spec else {}
+        attached = {model: await index_held(job, client, model, model)} if attach else {}
         return StandIn(job, root, files, Holder.of(client, model), attached=attached)
 
     for _ in range(_ATTEMPTS - 1):
@@ -234,7 +245,7 @@ async def _named(job: Job, client: DaemonClient, name: str, spec: LoadSpec | Non
     return await attempt()
 
 
-async def id_of_version(client: DaemonClient, name: str, version: int | None) -> str:
+async def _id_of_version(client: DaemonClient, name: str, version: int | None) -> str:
     """The name itself if there is no `version`."""
     if version is None:
         return name
@@ -288,7 +299,7 @@ async def _attach(
             stand_in.job.guard.check_url(holder.url, holder.url)
         if holder.socket:
             stand_in.job.guard.check_path(holder.socket)
-        return await index_held(stand_in.job, holder.client(via or DaemonClient()), model, model)
+        return await index_held(stand_in.job, holder.client(via), model, model)
     except StreamerError as error:
         if not stand_in.files.origins:
             raise
