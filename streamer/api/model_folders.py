@@ -47,7 +47,7 @@ class Wanted(NamedTuple):
 class Load(NamedTuple):
     """The weights that a folder has to go with."""
 
-    index: Index
+    weights: Index
     sources: Sequence[str]
     fields: Callable[[], LoadFields]
     """Gives what a daemon was asked for."""
@@ -149,11 +149,11 @@ async def _fetch(
         if code and lacks_code and b'"auto_map"' in files.files.get("config.json", b""):
             job.warn(f"the daemon has no code for {files.name}; load it again with code=True")
         return files, place.stand_in.holder
-    if via and load and load.index.format == "resident":
+    if via and load and load.weights.format == "resident":
         return await _beside_held(job, via, sources, code, load)
     if via and not load and version is None:
         return await _via_daemon(job, via, sources, code)
-    index = load.index if load else None
+    index = load.weights if load else None
     return await fetch_folder(job, sources, index, code=code, version=version), None
 
 
@@ -161,7 +161,7 @@ async def _beside_held(
     job: Job, client: DaemonClient, sources: Sequence[str], code: bool, load: Load
 ) -> _Fetched:
     """Asking for the same load again gives the same id only while the origin has not changed."""
-    model = held_id(load.index)
+    model = held_id(load.weights)
     fields = load.fields() | LoadFields(refresh=False, wait=False, code=code)
     fields["device"] = (await client.status(model)).device
 

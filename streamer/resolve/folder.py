@@ -290,9 +290,10 @@ class _Fetch:
         for path in sorted(self._weights(), key=lambda it: not _MODULE.fullmatch(it)):
             size, name = self.opened[path].size, posixpath.basename(path)
             group = layouts.group_of(name, None)
-            is_own = path in self.loaded or path in self.named or not group or group.shards
-            is_own = is_own or (path == name and is_model(name))
-            if not is_own and size <= room and (size <= _SMALL_BYTES or _MODULE.fullmatch(path)):
+            is_shard = group is None or group.shards is not None
+            is_own = path in self.loaded or path in self.named or (path == name and is_model(name))
+            fits = size <= room and (size <= _SMALL_BYTES or _MODULE.fullmatch(path))
+            if fits and not (is_own or is_shard):
                 small.add(path)
                 room -= size
         return small

@@ -35,7 +35,8 @@ def _matches(folder: Location, parts: list[str]) -> list[str]:
     """`parts` has a pattern for each level, and those of folders end in `/`."""
     if not parts:
         return [""]
-    part, names = parts[0], None
+    part = parts[0]
+    names: list[str] | None = None
     if glob.has_magic(part) or not part.endswith("/"):
         names = []
         with suppress(NotFoundError):

@@ -36,7 +36,7 @@ from streamer.urls import scheme_of
 
 from .channels import resolve_update
 from .discover import discover
-from .folder_files import LARGEST_BYTES, MARKER, SECRETS, FolderFiles, digest
+from .folder_files import LARGEST_BYTES, MARKER, MARKERS, FolderFiles, digest
 from .held import index_held
 from .markers import Holder, read_marker
 
@@ -68,11 +68,8 @@ class StandIn:
 
     def is_current(self) -> bool:
         """Whether a folder on the disk still stands for the same version. It blocks."""
-        now = _marked(self.job, self.root.name)
-        return now is not None and (now.files.pins, now.files.version) == (
-            self.files.pins,
-            self.files.version,
-        )
+        now, then = _marked(self.job, self.root.name), self.files
+        return now is not None and now.files.pins == then.pins and now.files.version == then.version
 
     def is_intact(self, path: str, file: Source) -> bool:
         """False for a file that someone has saved here since, which is then read as it is."""
@@ -99,6 +96,11 @@ class StandIn:
                 "that folder again, and start again from its new config",
                 source=real.name,
             )
+        if real.version is None and not self.local_names:
+            self.job.warn(
+                f"{real.name} has no version, so only its size and its first bytes show that it is "
+                f"the file that {self.root.name} stands for; serve it with an ETag"
+            )
         self.local_names[real.name] = file.name
         return real
 
@@ -121,7 +123,7 @@ class StandInLocation(Location):
 
     def children(self) -> list[str] | None:
         names = self.stand_in.own(self.path).children()
-        return names and [name for name in names if name not in (MARKER, SECRETS)]
+        return names and [name for name in names if name not in MARKERS]
 
     def child(self, path: str) -> "StandInLocation":
         return StandInLocation(self.stand_in, f"{self.path}/{path}")
@@ -154,7 +156,7 @@ async def find_stand_ins(
         if scheme_of(source) == SCHEME:
             name, path = split_name(source)
             stand_in = known[f"{SCHEME}://{name}/"]
-            return stand_in and StandInLocation(stand_in, path)
+            return StandInLocation(stand_in, path) if stand_in else None
         if scheme_of(source) in (None, "file"):
             real = PurePath("/")
             with suppress(ValueError, OSError):  # Opening the path will report it.
@@ -263,7 +265,7 @@ def _marked(job: Job, folder: str) -> StandIn | None:
     root, opened = LocalLocation(job, folder), list[Source]()
     # Other users cannot read the secrets, and a daemon may not be allowed the marker.
     with suppress(NotFoundError, DeniedError, NotAllowedError):
-        opened += (root.child(name).open() for name in (MARKER, SECRETS))
+        opened += (root.child(name).open() for name in MARKERS)
     if opened:
         job.claim_memory(opened[0].name, 12 * sum(file.size for file in opened))
     found = read_marker(opened[0], opened[1] if opened[1:] else None) if opened else None

@@ -120,13 +120,7 @@ def test_a_variant(hold, model):  # noqa: F811
 
 
 def test_what_the_daemon_does_not_have(hold, client, model, tensors):  # noqa: F811
-    write({"w": torch.ones(1 << 15)}, model / "1_Pooling/model-00001-of-00001.safetensors")
-    put(
-        model,
-        {
-            "1_Pooling/model.safetensors.index.json": b'{"weight_map": {"w": "model-00001-of-00001.safetensors"}}'
-        },
-    )
+    write_sharded({"w": torch.ones(1 << 15)}, model / "1_Pooling", shards=1)
     hold()
     with pytest.raises(NotFoundError, match="does not hold its tensors"):
         streamer.load(f"{NAME}//1_Pooling")

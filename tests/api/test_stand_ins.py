@@ -18,6 +18,8 @@ from streamer.runtime.job import open_job
 from streamer.spec import LoadSpec
 from tests.api.test_side_files import put
 from tests.rigs.tensors import assert_identical, small_model, write, write_sharded
+from tests.sources.conftest import hub  # noqa: F401 (a fixture)
+from tests.sources.test_hub import REPO
 
 SHARD = "model-00001-of-00003.safetensors"
 DENSE = {"linear.weight": torch.arange(40_000.0)}
@@ -68,7 +70,7 @@ def source(request, url, model):
     return request.getfixturevalue("minio").upload(model, request.node.name.replace("[", "-")[:-1])
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*also holds weights that are left out")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(also holds weights|carries no checksums)")
 
 
 def test_it_has_every_header_and_small_file(model, source, tensors):
@@ -263,8 +265,43 @@ def test_the_daemons_allow_list_applies_to_a_marker(url, origin, start, folder_r
     assert_identical(streamer.load(folder / "consolidated.safetensors", via=client), MISTRAL)
 
 
-def test_the_hubs_commit(smollm):
-    marker = streamer.model_folder("hf://HuggingFaceTB/SmolLM2-135M-Instruct") / MARKER
-    origins = json.loads(marker.read_text())["origins"]
-    assert origins == {"": f"hf://HuggingFaceTB/SmolLM2-135M-Instruct@{smollm.name}"}
-    assert streamer.inspect(marker.parent).tensors == streamer.inspect(smollm).tensors
+def test_a_branch_that_moves_leaves_the_folder_on_its_commit(hub, tensors):  # noqa: F811
+    put(write_sharded(tensors, hub.commit()).parent, {"config.json": b"{}"})
+    folder = streamer.model_folder(REPO)
+    with streamer.open(REPO) as checkpoint:
+        put(
+            write_sharded(newer := small_model(seed=1), hub.commit()).parent, {"config.json": b"[]"}
+        )
+        assert_identical(streamer.load(folder), tensors)
+        assert streamer.model_folder(checkpoint) == folder
+        assert (folder / "config.json").read_text() == "{}"
+    assert streamer.model_folder(REPO) == folder
+    assert_identical(streamer.load(folder), newer)
+
+
+def test_an_origin_without_versions_gets_a_warning(url, origin, tensors):
+    origin.meddle = lambda answer: answer.headers.pop("ETag", None)
+    folder = streamer.model_folder(url)
+    with pytest.warns(streamer.StreamerWarning, match="has no version"):
+        assert_identical(streamer.load(folder), tensors)
+
+
+def test_a_holder_that_verifies_has_the_origin_verified_too(tensors, tmp_path):
+    put(tmp_path / "m", {"config.json": b"{}"})
+    streamer.save(tensors, file := tmp_path / "m/model.safetensors")
+    file.write_bytes(file.read_bytes()[:-1] + b"!")
+    files = fetch(str(file), with_index=False)
+    write_folder(tmp_path / "in", files, Holder({}, socket=str(tmp_path / "gone"), verify=True))
+    with pytest.raises(streamer.IntegrityError, match="check"):
+        streamer.load(tmp_path / "in")
+
+
+def test_a_token_goes_only_to_its_own_daemon(url, origin, tensors, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("mine")
+    monkeypatch.setenv("STREAMER_TOKEN_FILE", str(tmp_path / "token"))
+    for token in (None, "theirs"):
+        write_folder(tmp_path / "in", fetch(url), Holder({"id": []}, origin.url, token=token))
+        assert b"theirs" not in (tmp_path / "in" / MARKER).read_bytes()
+        assert_identical(streamer.load(tmp_path / "in"), tensors)
+    sent = [it.request.headers["Authorization"] for it in origin.answers if it.path == "/healthz"]
+    assert sent == [None, "Bearer theirs"]

@@ -14,10 +14,13 @@ from safetensors.torch import load_file
 import streamer
 from streamer import Config, IntegrityError, Read, Shard, SourceError
 from streamer.errors import NotFoundError, OptionError
+from streamer.resolve.folder import Holder, write_folder
+from tests.api.test_stand_ins import fetch
 from tests.distributed.launch import play
 from tests.distributed.pieces import DIMS, pieces_of, views
 from tests.rigs.late_device import LateDevice
-from tests.rigs.tensors import assert_identical, cast
+from tests.rigs.processes import start_daemon
+from tests.rigs.tensors import assert_identical, cast, write
 
 SMALL = Config(chunk_bytes=300_000, staging_bytes=1 << 20)
 
@@ -140,6 +143,26 @@ def one_etag_for_two_models(folder, url):
         load(f"{url}/{name}.safetensors")
 
 
+def held_by_a_daemon(folder, url):
+    """Each rank attaches, or reads the origin alone if its holder has gone."""
+    if dist.get_world_size() > 2:
+        return
+    rank = dist.get_rank()
+    with start_daemon(folder) as daemon, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STREAMER_URL", daemon.url)
+        client = streamer.Client()
+        client.load(folder / ("tuned.safetensors" if rank else "base.safetensors"), name="m")
+        with pytest.raises(IntegrityError, match="different weights"):
+            load("streamer://m")
+        held = client.load(folder / "base.safetensors", name="m")
+        assert_identical(load("streamer://m", shard=mine()), pieces_of(model(folder), mine()))
+        own = write(model(folder), folder / f"own-{rank}" / "model.safetensors").parent
+        (own / "config.json").write_text("{}")
+        holder = Holder({held.id if rank else "gone": []}, daemon.url)
+        write_folder(stand_in := folder / f"stand-in-{rank}", fetch(str(own)), holder)
+        assert_identical(load(stand_in), model(folder))
+
+
 def plans_differ(folder, url):
     with pytest.raises(OptionError, match="rank 1 on the tensors"):
         load(folder / "sharded", exclude=["mask"] * (dist.get_rank() == 1))
@@ -256,6 +279,7 @@ SCENARIOS = [
     damaged,
     versions_differ,
     one_etag_for_two_models,
+    held_by_a_daemon,
     plans_differ,
     one_cannot_open,
     one_is_refused_midway,
