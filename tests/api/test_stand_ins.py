@@ -228,7 +228,8 @@ def test_a_marker_of_a_later_format(url):
 
 def test_the_record_survives_its_encoding(url):
     files = fetch(url)
-    assert FolderFiles.decode(data := files.encode()).encode() == data == fetch(url).encode()
+    data = files.encode()
+    assert FolderFiles.decode(data).encode() == data == fetch(url).encode()
     assert FolderFiles.decode(data).files == files.files and files.has_side_files
     for damaged in (b"", data[:-1], data + b"x", b"[]\n", data.replace(b"params", b"../ams")):
         with pytest.raises(streamer.FormatError, match="cannot be read"):
