@@ -16,7 +16,6 @@ from typing import Annotated, Literal, NamedTuple
 from typer import Exit
 
 from streamer.config import Config
-from streamer.devices import memory
 from streamer.errors import OptionError, StreamerError
 from streamer.protocol.attach import PROTOCOL
 from streamer.protocol.daemon_api import DEFAULT_URL
@@ -86,7 +85,7 @@ def gpus() -> list[Finding]:
 def _try_gpu(index: int) -> Iterator[Finding]:
     import torch
 
-    from streamer.devices import cuda
+    from streamer.devices import cuda, memory
     from streamer.resident.gpu import prove_gpu_sharing
 
     def describe() -> str:
@@ -129,6 +128,8 @@ def huge_pages(root: Path = Path("/")) -> Finding:
 
 
 def shared_huge_pages() -> Finding:
+    from streamer.devices import memory
+
     check = "shared pages"
     try:
         with open(create_memfd("streamer-doctor"), "wb") as file:

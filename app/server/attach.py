@@ -125,14 +125,25 @@ async def lend(
             os.close(fd)
         event("attached", id=model.id, clients=model.leases)
         await loop.sock_sendall(connection, wire.frame(table or allocation.table))
-        news = asyncio.create_task(_announce(connection, model, segment)) if loading else None
-        try:
-            while said := await loop.sock_recv(connection, 4096):
-                hear(said)
-        finally:
-            if news:
-                news.cancel()
-                await asyncio.gather(news, return_exceptions=True)
+        await listen_beside(
+            connection, _announce(connection, model, segment) if loading else None, hear
+        )
+
+
+async def listen_beside(
+    connection: socket.socket,
+    news: Coroutine[Any, Any, None] | None,
+    hear: Callable[[bytes], object],
+) -> None:
+    """Run `news` until the client hangs up."""
+    sending = news and asyncio.create_task(news)
+    try:
+        while said := await asyncio.get_running_loop().sock_recv(connection, 4096):
+            hear(said)
+    finally:
+        if sending:
+            sending.cancel()
+            await asyncio.gather(sending, return_exceptions=True)
 
 
 async def _model_for(registry: Registry, request: Request) -> Model:

@@ -1,0 +1,1 @@
+"""`streamer run`: fetching a model while the command that needs it starts."""
