@@ -102,13 +102,21 @@ async def _schedule(
             nbytes += read.nbytes
         return nbytes, seconds
 
-    async def reader() -> None:
-        while waiting:
-            if concurrency.after_read(*await job.run(take_turn)) and waiting:
-                job.spawn(readers, reader())
-
     async with asyncio.TaskGroup() as readers:
         for _ in range(min(concurrency.readers, len(reads))):
-            job.spawn(readers, reader())
+            job.spawn(readers, _reader(job, readers, waiting, take_turn, concurrency))
             await asyncio.sleep(0)  # Starting a thread blocks, and the loop has others to serve.
     job.raise_if_cancelled()
+
+
+async def _reader(
+    job: Job,
+    readers: asyncio.TaskGroup,
+    waiting: deque[RangeRead],
+    take_turn: Callable[[], tuple[int, float]],
+    concurrency: ConcurrencyController,
+) -> None:
+    """Not a closure: naming itself would make a cycle, which keeps the load's sources alive."""
+    while waiting:
+        if concurrency.after_read(*await job.run(take_turn)) and waiting:
+            job.spawn(readers, _reader(job, readers, waiting, take_turn, concurrency))
