@@ -12,12 +12,15 @@ STANDIN := build/standin/libcuda.so.1
 # A later torchao fails to import on torch 2.6, and transformers' models then fail with it.
 PINS_test := $(if $(findstring ==2.6,$(TORCH)),'torchao<0.17')
 
-.PHONY: demo test test-cuda test-oldest lint test-vllm test-image bench bench-overhead gpu gpu-wheels
+.PHONY: demo test test-cuda test-oldest lint test-engines test-sglang test-vllm test-image
+.PHONY: bench bench-overhead gpu gpu-wheels
 
 demo: $(VENV)/.has-transformers
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.has-test
+test: $(VENV)/.has-modelexpress
+# The tests start hundreds of processes, and each would otherwise compile the source.
+	$(BIN)/python -m compileall -q streamer app tests benchmarks
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 # Runs tests/gpu without a GPU. The first line fails where the tests would all skip.
@@ -34,6 +37,11 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 
 test-oldest:
 	tests/oldest/run
+
+test-engines: test-vllm test-sglang
+
+test-sglang:
+	tests/sglang/run
 
 test-vllm:
 	tests/vllm/run
@@ -65,6 +73,11 @@ $(VENV)/.has-torch:
 
 $(VENV)/.has-%: pyproject.toml $(VENV)/.has-torch
 	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS_$*)
+	touch $@
+
+# Only its writer of deltas is used, which needs few of the packages that it asks for.
+$(VENV)/.has-modelexpress: $(VENV)/.has-test
+	$(BIN)/python -m pip install --quiet --no-deps modelexpress==0.7.0
 	touch $@
 
 $(CUDA_VENV)/.has-standin-needs: pyproject.toml
