@@ -4,9 +4,8 @@ import asyncio
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fnmatch import filter as matching
-from typing import NamedTuple
 
 from streamer.errors import DeniedError, FormatError, NotFoundError
 from streamer.formats.index import Index
@@ -23,7 +22,8 @@ _PIPELINE = "model_index.json"
 _MISTRAL = ("params.json", "consolidated.safetensors")
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     """What one load holds: a model, or a component of a pipeline."""
 
     sources: list[str]

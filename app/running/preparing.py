@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from streamer.errors import DaemonError, SourceError
 from streamer.protocol.client import LoadFields
 from streamer.resolve.folder import FolderFiles, Holder, fetch_folder, require_config, write_folder
-from streamer.resolve.stand_ins import SCHEME, find_stand_ins, id_of_version, split_name
+from streamer.resolve.stand_ins import SCHEME, find_stand_ins
 from streamer.runtime.job import Job, open_job
 from streamer.urls import scheme_of
 
@@ -64,9 +64,6 @@ class Preparation:
     async def _describe(self, job: Job) -> _Described:
         settings, source = self.settings, self.settings.source
         if scheme_of(source) == SCHEME:
-            if (version := settings.spec.version) is not None:
-                model = await id_of_version(settings.client, split_name(source)[0], version)
-                source = f"{SCHEME}://{model}"
             return await self._of_name(job, source, let_go=True)
         try:
             async with (child := job.child(job.config)).running():
@@ -95,7 +92,8 @@ class Preparation:
 
     async def _of_name(self, job: Job, source: str, let_go: bool) -> _Described:
         settings, [name] = self.settings, self._names(1)
-        [place] = await find_stand_ins(job, [source], settings.client)
+        version = settings.spec.version if let_go else None  # Our own name has no other.
+        [place] = await find_stand_ins(job, [source], settings.client, version=version)
         assert place and place.stand_in.holder
         [model] = place.stand_in.holder.models
         self._hold(lambda holding: holding.keep(name, model), let_go)
