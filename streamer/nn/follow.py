@@ -216,7 +216,7 @@ class Follower:
             with stager.changed:
                 stager.changed.wait(_TICK)
                 staged, failure = self.staged, stager.error
-                if stager.is_early:
+                if version is not None and stager.is_early:
                     failure = NotFoundError(f"{stager.name} has no version {version} yet")
             fits = staged is not None and version in (None, staged)
             self._update(version, None if fits else failure)

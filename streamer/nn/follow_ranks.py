@@ -26,7 +26,9 @@ class Agreement:
 
         A `failure` is raised on the other ranks. `is_new` says that `mine` is staged, not held.
         """
-        vote = 0 if mine is None or failure else 1 + (xxhash.xxh64_intdigest(mine.key) >> 2)
+        vote = 0
+        if mine and not failure:
+            vote = 1 + (xxhash.xxh64_intdigest(mine.key.encode(errors="replace")) >> 2)
         with self._exchanging():
             if set(self._collectives.gather_numbers(vote)) == {vote} and vote:
                 return True, None

@@ -131,11 +131,10 @@ class ModuleHolder(Holder):
             self.gpu = torch.device(devices.pop())
 
     def current(self) -> Holder:
-        members = list(self._present())
-        same = len(members) == len(self._members) and all(map(is_, members, self._members))
-        if same and self._placed() == self._addresses:
+        if self._is_current():
             return self
-        return ModuleHolder(self._target, self._rules)
+        new = ModuleHolder(self._target, self._rules)
+        return self if self._is_current() else new  # Making it has FSDP put its shards back.
 
     def prepare(self, staged: Staged) -> Swap:
         found, report = self._match(staged)
@@ -183,6 +182,11 @@ class ModuleHolder(Holder):
 
     def announce(self, swap: Swap) -> None:
         run_post_hooks(self._hooked, Report(*map(list, swap.report)))
+
+    def _is_current(self) -> bool:
+        members = list(self._present())
+        same = len(members) == len(self._members) and all(map(is_, members, self._members))
+        return same and self._placed() == self._addresses
 
     def _present(self) -> Iterable[object]:
         return chain.from_iterable(map(methodcaller("values"), self._tables))
