@@ -13,7 +13,12 @@ TOKENS = torch.tensor([[5, 17, 3, 99, 42, 7]])
 
 def load_reference(folder, model_class=None, **arguments):
     name = json.loads((folder / "config.json").read_text())["architectures"][0]
-    model = (model_class or getattr(transformers, name)).from_pretrained(folder, **arguments)
+    return aligned(
+        (model_class or getattr(transformers, name)).from_pretrained(folder, **arguments)
+    )
+
+
+def aligned(model):
     for parameter in model.parameters():
         # They lie where the file put them, and alignment alone can change a product's last bits.
         parameter.data = parameter.data.clone()
@@ -34,13 +39,13 @@ def save_tiny(folder, family="Llama", **changes):
     return folder
 
 
-def edit_weights(folder, changes):
+def edit_weights(folder, changes, name="model.safetensors"):
     """`None` removes a tensor."""
-    file = folder / "model.safetensors"
+    file = folder / name
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()} | changes
     write({name: t for name, t in tensors.items() if t is not None}, file, {"format": "pt"})
 
 
-def edit_config(folder, **changes):
-    file = folder / "config.json"
+def edit_config(folder, name="config.json", **changes):
+    file = folder / name
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))

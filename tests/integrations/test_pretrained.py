@@ -39,27 +39,30 @@ def assert_same_model(model, reference):
 
 
 @pytest.mark.parametrize(
-    "repository",
+    ("repository", "in_s3"),
     [
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "openai-community/gpt2",
-        "google-t5/t5-small",
-        "google-bert/bert-base-uncased",
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", True),
+        ("openai-community/gpt2", False),
+        ("google-t5/t5-small", True),
+        ("google-bert/bert-base-uncased", False),
     ],
 )
-def test_logits_equal_transformers_from_a_folder_and_from_s3(repository, minio, recwarn):
+def test_logits_equal_transformers_from_a_folder_or_from_s3(repository, in_s3, minio, recwarn):
     folder = hub_model(repository)
     reference = load_reference(folder)
-    for source in (folder, minio.upload(folder, repository)):
-        model = streamer.from_pretrained(source)
-        assert_same_model(model, reference)
-        if model.can_generate():
-            assert model.generation_config == reference.generation_config
+    model = streamer.from_pretrained(minio.upload(folder, repository) if in_s3 else folder)
+    assert_same_model(model, reference)
+    if model.can_generate():
+        assert model.generation_config == reference.generation_config
     # BERT's file also holds the heads of its pretraining.
     assert any("no place for" in str(each.message) for each in recwarn) == ("bert" in repository)
     ours, theirs = map(transformers.AutoTokenizer.from_pretrained, (model.name_or_path, folder))
     assert ours("Hello, world") == theirs("Hello, world")
     assert ours.chat_template == theirs.chat_template
+
+
+def test_each_kind_of_source(tiny, served):
+    assert_same_model(streamer.from_pretrained(**served(tiny)), load_reference(tiny))
 
 
 def test_layers_that_transformers_keeps_in_float32_are_never_narrowed(tmp_path, client):

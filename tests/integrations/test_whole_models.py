@@ -16,7 +16,6 @@ from streamer.integrations.transformers.scales import unscaled_weights
 from tests.integrations.reference import edit_config, edit_weights, load_reference, save_tiny
 from tests.rigs.processes import ROOT, start_daemon
 from tests.rigs.tensors import assert_identical, write
-from tests.sources.conftest import hub  # noqa: F401 (a fixture)
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 EXPERT = "model.layers.0.block_sparse_moe.experts.{}.w2.weight"
@@ -84,15 +83,16 @@ def test_optional_excuses_only_what_it_names(tmp_path):
         streamer.from_pretrained(tmp_path, optional=["*.norm.*"])
 
 
-def test_a_lora_folder_is_named(tmp_path, origin):
+def test_a_lora_that_does_not_say_what_its_base_is(tmp_path, origin):
     lora = {f"base_model.model.{DOWN}".replace("weight", "lora_A.weight"): torch.ones(2, 96)}
     folder = write(lora, tmp_path / "lora" / "adapter_model.safetensors").parent
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     for source in (folder, f"{origin.url}/lora"):
-        with pytest.raises(streamer.StreamerError, match=r"PEFT adapter.*load_adapter"):
+        with pytest.raises(streamer.OptionError, match=r"base model None.*base="):
             streamer.from_pretrained(source)
+    (folder / "adapter_config.json").unlink()
     shutil.copy(save_tiny(tmp_path / "base") / "config.json", folder)
-    with pytest.raises(FormatError, match=r"PEFT.*load_adapter"):
+    with pytest.raises(FormatError, match=r"PEFT.*adapter_config.json"):
         streamer.from_pretrained(folder, strict=False)
 
 
@@ -118,7 +118,7 @@ def version_of(model):
 
 
 @pytest.fixture
-def commits(hub):  # noqa: F811
+def commits(hub):
     for number in (1, 2):
         save_version(hub.commit(str(number)), number)
     hub.refs["main"] = hub.refs["1"]
@@ -163,3 +163,16 @@ def test_a_folder_that_is_replaced_before_its_weights_are_opened(
     else:
         with pytest.raises(IntegrityError, match="changed as it was being loaded"):
             streamer.from_pretrained(f"{origin.url}/model")
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_each_version_of_a_channel_has_its_own_config(tmp_path, origin, is_remote):
+    numbers = []
+    for number in (1, 2):
+        save_version(tmp_path / "saved", number)
+        tensors = streamer.load(tmp_path / "saved")
+        with streamer.Publisher(tmp_path / "channel", files=tmp_path / "saved") as publisher:
+            numbers.append(publisher.publish(tensors))
+    channel = f"{origin.url}/channel" if is_remote else tmp_path / "channel"
+    assert version_of(streamer.from_pretrained(channel)) == 2
+    assert [version_of(streamer.from_pretrained(channel, version=n)) for n in numbers] == [1, 2]

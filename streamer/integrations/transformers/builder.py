@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
@@ -15,6 +15,8 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from streamer.errors import FormatError, OptionError, quote
 
+from ..request import building
+
 Built = tuple[Any, dict[str, Any]]
 """A model, and transformers' account of its missing and misshapen weights."""
 
@@ -23,8 +25,6 @@ _FOR_DEVICES = ("device_map", "max_memory", "offload_folder", "offload_buffers",
 # For any other attention or experts, transformers may fetch a kernel from the Hub.
 _BUILT_IN = (None, "eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
 _ASKING = ("use_kernels", "kernel_config", "allow_all_kernels")
-# What `_building` changes is process-wide, as is the default dtype that transformers sets.
-_lock = threading.Lock()
 
 
 class MetaDevice(str):
@@ -47,7 +47,6 @@ class ModelBuilder:
         if model_class is not None and not is_auto and not _is_model_class(model_class):
             raise OptionError(f"model_class must be a transformers class, not {quote(model_class)}")
         self.folder, self.dtype, self._allow_kernels = folder, dtype, asks_for_kernels(given)
-        self.settings = read_settings(folder)
         self.config, self.arguments = _read_config(folder, model_class, dict(given))
         self.model_class = model_class or _named_by(folder, self.config)
         if is_auto:
@@ -91,9 +90,7 @@ class ModelBuilder:
         if arguments.get("use_kernels") is None:  # transformers would take `None` for a yes.
             arguments = arguments | {"use_kernels": arguments.get("kernel_config") is not None}
         with _building(self._allow_kernels, quiet=False), self._map_errors():
-            model, report = self._call(state, arguments)
-        model.name_or_path = model.config.name_or_path = str(self.folder)
-        return model, report
+            return self._call(state, arguments)
 
     def _call(self, state: Mapping[str, object], arguments: dict[str, Any]) -> Built:
         ours = {"config": self.config, "state_dict": state, "dtype": self.dtype}
@@ -134,15 +131,6 @@ class ModelBuilder:
             ) from error
 
 
-def read_settings(folder: Path) -> dict[str, bytes]:
-    """The files that a model is built from, to tell whether they have changed."""
-    settings = {}
-    for name in ("config.json", "generation_config.json"):
-        with suppress(OSError):  # transformers reports a file that it needs and cannot read.
-            settings[name] = (folder / name).read_bytes()
-    return settings
-
-
 def asks_for_kernels(arguments: Mapping[str, Any]) -> bool:
     """Whether the caller's own arguments, as opposed to a config, choose code from the Hub."""
     chosen = [arguments.get(f"{part}_implementation") for part in ("attn", "experts")]
@@ -166,7 +154,7 @@ def _building(allow_kernels: bool, *, quiet: bool = True) -> Iterator[None]:
             f"it wants the kernel {name} from the Hub; to fetch and run that, pass use_kernels=True"
         )
 
-    with _lock, ExitStack() as undo:
+    with building, ExitStack() as undo:
         # Some models and quantisers fetch a kernel as they are built, whatever `use_kernels` says.
         if (fetch := getattr(hub_kernels, "get_kernel_hub", None)) and not allow_kernels:
             undo.enter_context(patch.object(hub_kernels, "get_kernel_hub", refuse))
@@ -186,10 +174,13 @@ def _read_config(folder: Path, model_class: Any, arguments: dict[str, Any]) -> t
     """The config with the caller's changes, and the arguments that were not such changes."""
     # transformers would write this one over the checkpoint's own.
     held_back = {k: arguments.pop(k) for k in ["quantization_config"] if k in arguments}
+    config, rest = arguments.pop("config", None), arguments  # sentence-transformers brings one.
+    reader = getattr(model_class, "config_class", None) or AutoConfig
     try:
-        config, rest = (getattr(model_class, "config_class", None) or AutoConfig).from_pretrained(
-            folder, return_unused_kwargs=True, trust_remote_code=False, **arguments
-        )
+        if config is None:
+            config, rest = reader.from_pretrained(
+                folder, return_unused_kwargs=True, trust_remote_code=False, **arguments
+            )
     except Exception as error:  # Each config class validates in its own way.
         raise FormatError(
             f"transformers cannot read {folder / 'config.json'}: {quote(str(error), 300)}; check "
