@@ -11,7 +11,7 @@ from torchao.quantization import Int8Tensor, Int8WeightOnlyConfig, PerRow, quant
 
 import streamer
 from streamer.errors import OptionError
-from tests.integrations.reference import load_reference, logits
+from tests.integrations.reference import edit_config, load_reference, logits
 from tests.rigs.tensors import assert_identical, write
 
 
@@ -29,16 +29,21 @@ def unpacked(model):
     return tensors
 
 
-def test_smollm(smollm):
-    reference = load_reference(smollm)
+def test_smollm(smollm, tmp_path):
+    # Its first layers stand for all thirty, which the example quantises.
+    layers = ["model.layers.[01].*", "model.embed_tokens.*", "model.norm.*"]
+    write(streamer.load(smollm, include=layers), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_bytes((smollm / "config.json").read_bytes())
+    edit_config(tmp_path, num_hidden_layers=2)
+    reference = load_reference(tmp_path)
     config = Int8WeightOnlyConfig(version=2, set_inductor_config=False)
     quantize_(reference, config, lambda module, name: name.endswith("_proj"))
-    assert sum(name.endswith(".qdata") for name in unpacked(reference)) == 210
+    assert sum(name.endswith(".qdata") for name in unpacked(reference)) == 14
     with init_empty_weights():
         built = transformers.AutoModelForCausalLM.from_config(reference.config).eval()
-    streamer.load_into(built, smollm, transform=int8)
+    streamer.load_into(built, tmp_path, transform=int8)
     expected = logits(reference)
-    for model in (built, streamer.from_pretrained(smollm, transform=int8)):
+    for model in (built, streamer.from_pretrained(tmp_path, transform=int8)):
         assert_identical(unpacked(model), unpacked(reference))
         assert torch.equal(logits(model), expected)
         assert model.lm_head.weight is model.model.embed_tokens.weight

@@ -7,16 +7,19 @@ from pathlib import Path
 
 import torch
 
-from tests.integrations.reference import TOKENS, load_reference, logits
+from tests.integrations.reference import TOKENS, load_reference, logits, save_tiny
 from tests.rigs.processes import running, wait_until
 
 # The imports take longer than all the rest, so one process makes them and then forks.
 SERVERS = """
 import json, os, pathlib, sys, torch, streamer
+import streamer.integrations.transformers.weights
 from transformers import LlamaForCausalLM
 
-source, url, tokens, folder = sys.argv[1:]
+source, url, tokens, folder, tiny = sys.argv[1:]
 torch.set_num_threads(1)
+LlamaForCausalLM.from_pretrained(tiny)(torch.tensor([[1]]))  # Its first load imports much more.
+streamer.from_pretrained, streamer.open, streamer.Client
 parent_died, parent = os.pipe()
 for _ in range(3):
     if not os.fork():
@@ -51,7 +54,8 @@ def pss_of_mappings(pid, addresses):
 def test_four_processes_share_one_copy(smollm, daemon, tmp_path):
     reference = load_reference(smollm)
     size = sum(weight.nbytes for weight in reference.parameters())
-    arguments = [smollm, daemon.url, json.dumps(TOKENS.tolist()), tmp_path]
+    tiny = save_tiny(tmp_path / "tiny")
+    arguments = [smollm, daemon.url, json.dumps(TOKENS.tolist()), tmp_path, tiny]
     with running([sys.executable, "-c", SERVERS, *arguments], tmp_path / "log") as process:
 
         def all_ready():
