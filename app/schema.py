@@ -1,8 +1,8 @@
-"""The body of a load request, which every layer of the daemon reads."""
+"""The bodies of requests. Every layer of the daemon reads that of a load."""
 
 import hashlib
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Base64Bytes, BaseModel, ConfigDict, Field, SecretStr
 
@@ -43,6 +43,9 @@ class LoadRequest(BaseModel):
     pin: bool | None = Field(None, description="Never evict it. Left out, a name stays as it is.")
     refresh: bool = Field(False, description="Read the origin again, whatever is held or cached.")
     wait: bool = True
+    version: int | None = Field(None, ge=1, description="Of a channel. The newest by default.")
+    follow: bool = Field(False, description="Keep the name on the channel's newest version.")
+    code: bool = Field(False, description="Keep the folder's Python files too. None is run.")
 
     @property
     def sources(self) -> list[str]:
@@ -66,5 +69,21 @@ class LoadRequest(BaseModel):
         return hashlib.sha256(json.dumps(plain).encode()).hexdigest()
 
     @property
+    def options(self) -> dict[str, Any]:
+        """What decides the weights besides the source, the version and the key."""
+        fields = {"device", "dtype", "variant", "include", "exclude", "verify"}
+        return self.model_dump(include=fields, exclude_defaults=True)
+
+    @property
     def secret(self) -> str | bytes | None:
         return self.key_base64 if self.key is None else self.key.get_secret_value()
+
+
+class RollbackRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    name: Name
+
+
+class AliasRequest(RollbackRequest):
+    target: Text = Field(description="A name or an id, whose weights and files the name is to get.")

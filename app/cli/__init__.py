@@ -12,7 +12,7 @@ from streamer.errors import StreamerError, StreamerWarning
 from ..logs import as_text
 from . import doctor
 from .checkpoints import bench, convert, folder, inspect, verify
-from .daemon import load, ls, serve, unload
+from .daemon import alias, history, load, ls, rollback, serve, unload, watch
 from .variables import unknown_variables
 
 cli = typer.Typer(
@@ -21,7 +21,9 @@ cli = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, such as keys.
 )
-for command in (serve, load, ls, unload, inspect, verify, convert, folder, bench, doctor.doctor):
+for command in (serve, load, ls, unload, alias, history, rollback, watch):
+    cli.command()(command)
+for command in (inspect, verify, convert, folder, bench, doctor.doctor):
     cli.command()(command)
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from contextlib import closing, suppress
+from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,12 +14,12 @@ import streamer
 from streamer.config import Config
 from streamer.errors import DaemonError
 from streamer.protocol.daemon_api import DEFAULT_URL, DaemonApi, read_token
-from streamer.protocol.status import status_to_json
+from streamer.protocol.status import ModelStatus, status_to_json
 from streamer.runtime.job import Job
 
 from ..logs import as_text
 from .flags import Device, Json, Sources, TokenFile, Url, Verify, flag, load_options
-from .listing import print_activity, print_models
+from .listing import move_line, print_activity, print_history, print_models
 from .output import print_json, print_stats
 from .variables import unknown_variables
 
@@ -30,6 +31,10 @@ def serve(
     socket: Annotated[Path | None, Option(help="Where clients attach.")] = None,
     preload: Annotated[
         list[str] | None, Option(metavar="[NAME=]SOURCE", help="Load and pin it before /readyz.")
+    ] = None,
+    follow: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=CHANNEL", help="Keep the name on the channel's newest version."),
     ] = None,
     host_memory: Annotated[
         str | None, Option(metavar="SIZE", help="The most weights in host memory.")
@@ -79,6 +84,11 @@ def load(
     refresh: Annotated[
         bool, flag("REFRESH", "Read the origin again, whatever is held.", "--refresh")
     ] = False,
+    version: Annotated[int | None, Option(help="Of a channel.", show_default="the newest")] = None,
+    follow: Annotated[
+        bool, Option("--follow", help="Keep --name on the channel's newest version.")
+    ] = False,
+    code: Annotated[bool, flag("CODE", "Keep the folder's Python files too.", "--code")] = False,
     progress: Annotated[
         bool | None, flag("PROGRESS", "Show a bar.", show_default="on a terminal")
     ] = None,
@@ -90,6 +100,7 @@ def load(
 ) -> None:
     """Have the daemon hold a model."""
     options |= {"name": name, "device": device, "verify": verify, "pin": pin, "wait": wait}
+    options |= {"version": version, "follow": follow, "code": code}
     progress = wait and sys.stderr.isatty() if progress is None else progress
     client = streamer.Client(url, read_token(token_file))
     status = client.load(sources, refresh=refresh, progress=progress, **options)
@@ -110,6 +121,44 @@ def ls(url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False)
     print_models(models)
     with suppress(DaemonError), closing(Job(Config())) as job:  # An older daemon lacks the route.
         print_activity(DaemonApi(url, token).call(job, "GET", "/activity"))
+
+
+def alias(
+    name: Annotated[str, Argument(help="The name to make or move.")],
+    target: Annotated[str, Argument(help="A name or an id.")],
+    url: Url = DEFAULT_URL,
+    token_file: TokenFile = None,
+    json: Json = False,
+) -> None:
+    """Point a name at a model that the daemon holds, in one step."""
+    _print_status(streamer.Client(url, read_token(token_file)).alias(name, target), json)
+
+
+def history(
+    name: str, url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False
+) -> None:
+    """List the weights that a name has had, the oldest first."""
+    moves = streamer.Client(url, read_token(token_file)).history(name)
+    return print_json(list(map(vars, moves))) if json else print_history(moves)
+
+
+def rollback(
+    name: str, url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False
+) -> None:
+    """Give a name exactly the weights that it had before."""
+    _print_status(streamer.Client(url, read_token(token_file)).rollback(name), json)
+
+
+def watch(
+    name: str, url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False
+) -> None:
+    """Print a line for a name now, and another each time that it moves."""
+    for status in streamer.Client(url, read_token(token_file)).watch(name):
+        print(dumps(status_to_json(status)) if json else move_line(status), flush=True)
+
+
+def _print_status(status: ModelStatus, json: bool) -> None:
+    return print_json(status_to_json(status)) if json else print_models([status])
 
 
 def unload(

@@ -4,14 +4,15 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
-from streamer.protocol.status import ModelStatus
+from streamer.protocol.status import Following, ModelStatus, Move, following_from_json
 from streamer.stats import progress_bytes
 from streamer.units import format_size
 
 from ..logs import as_text
-from .output import format_rate, table_lines
+from .output import format_rate, print_table, table_lines
 
 _HEAD = ("NAME", "ID", "STATE", "DEVICE", "TIER", "SIZE", "CLIENTS", "SOURCE")
 _FAILURES_SHOWN = 5
@@ -30,10 +31,30 @@ def print_models(models: Sequence[ModelStatus]) -> None:
             _print_wrapped(f"{model.name}: {note}")
 
 
+def print_history(moves: Sequence[Move]) -> None:
+    rows: list[Sequence[object]] = [("TIME", "ID", "VERSION", "BY", "RESIDENT", "SOURCE")]
+    for it in moves:
+        when = datetime.fromtimestamp(it.time).astimezone().isoformat(" ", "seconds")
+        resident = "yes" if it.resident else "no"
+        rows.append((when, it.id, it.version or "-", it.cause, resident, it.source))
+    print_table(rows)
+
+
+def move_line(model: ModelStatus) -> str:
+    version = f"  version {model.version}" if model.version else ""
+    return as_text(f"{model.name}  {model.id}{version}  {model.source}")
+
+
 def print_activity(activity: dict[str, Any]) -> None:
     """Takes the reply to `GET /activity`."""
     for it in activity["pending"]:
         _print_wrapped(f"{_subject(it)}: waiting for {it['waiting_for']}, {it['seconds']:.0f} s")
+    for name, it in activity.get("following", {}).items():
+        _print_wrapped(f"{name}: {_following(following_from_json(it))}")
+    for it in activity.get("previous", ()):
+        _print_wrapped(
+            f"{it['name']}: keeps {it['id']} ({format_size(it['bytes'])}) for a rollback"
+        )
     for tier, nbytes in activity["unloaded_bytes"].items():
         if nbytes:
             _print_wrapped(f"Clients still hold {format_size(nbytes)} of unloaded models ({tier}).")
@@ -52,6 +73,7 @@ def _row(model: ModelStatus) -> tuple[str, ...]:
     state, stats = str(model.state), model.stats
     if state == "loading" and stats and stats.total_bytes:
         state += f" {100 * progress_bytes(stats) // stats.total_bytes}%"
+    state += f", version {model.version}" if model.version else ""
     state += ", pinned" * model.pinned
     size = format_size(model.bytes)
     cells = model.name, model.id, state, model.device, model.tier, size, model.clients, model.source
@@ -82,6 +104,14 @@ def _note(model: ModelStatus) -> str | None:
     arrived = progress_bytes(stats)
     rate = format_rate(arrived / stats.seconds / 1e9)
     return f"{format_size(arrived)} of {format_size(stats.total_bytes)} so far, at {rate}"
+
+
+def _following(it: Following) -> str:
+    notes = [f"follows {it.channel}"]
+    notes += ["it has no version yet"] * (it.newest is None and not it.error)
+    notes += [f"{it.behind} behind version {it.newest}"] * bool(it.behind)
+    notes += ["rolled back until the next version"] * it.rolled_back
+    return "; ".join(notes + ([it.error.message] if it.error else []))
 
 
 def _subject(load: dict[str, Any]) -> str:

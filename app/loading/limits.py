@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import cache
 from weakref import WeakValueDictionary
 
 from streamer.errors import BusyError
@@ -30,14 +31,14 @@ class Limits:
         self._slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     def accept(self, request: LoadRequest, is_resident: Callable[[], bool]) -> Callable[[], None]:
-        """Count a request until the function that is returned is called, or raise `BusyError`.
+        """Count a request until the returned function is first called, or raise `BusyError`.
 
         Requests for the same weights count as one load. One for a source that is resident will
         most likely join its model, so it is let in even when the limit is reached.
         """
         include, exclude = tuple(request.include or ()), tuple(request.exclude or ())
         how = request.device, request.dtype, request.variant, include, exclude, request.verify
-        key = hash((request.origin, how))
+        key = hash((request.origin, request.version, how))
         names = _NAMES_PER_REQUEST + len(request.sources) + len(include) + len(exclude)
         if self._loads.total() >= self.max_loads:
             fits = key in self._loads or len(self._loads) < self.max_loads or is_resident()
@@ -46,6 +47,7 @@ class Limits:
         self._loads[key] += 1
         self._waiting_names += names
 
+        @cache
         def end() -> None:
             self._loads -= Counter([key])
             self._waiting_names -= names

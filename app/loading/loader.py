@@ -5,8 +5,8 @@ import errno
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,12 +26,16 @@ from streamer.units import GiB, KiB
 from ..logs import METRICS, event
 from ..peers.source import open_peers
 from ..schema import LoadRequest
+from ..store.budget import Allocation
 from ..store.evictor import Evictor
-from ..store.model import Alias, Loading, Model, PendingRequest
+from ..store.history import Entry
+from ..store.model import Alias, Loading, Model, ModelInfo, PendingRequest
 from ..store.progress import Progress
 from ..store.refreshes import family_of, freshness_of, refreshed_id
+from .files import read_files
+from .held import digest_of, index_held
 from .limits import Limits
-from .planning import LoadPlan, plan_load, weigh_without_key
+from .planning import FindIndex, LoadPlan, plan_load, weigh_without_key
 from .scratch import LoadGuard
 
 _MAX_FALLBACKS = 16
@@ -55,16 +59,32 @@ class RecentFailure(NamedTuple):
     time: float
 
 
+class Intent(NamedTuple):
+    """Why a load is made, beyond what its request says."""
+
+    cause: str = "load"
+    """As `Move.cause`."""
+    find: FindIndex | None = None
+    exactly: Entry | None = None
+    """For a rollback: any other weights are refused, and any other files are left out."""
+    attaching: bool = False
+    """The caller wants only the weights. It waits for no files, and has none read again."""
+
+
 @dataclass
 class _Load:
     request: LoadRequest
     order: int
     reuse: str | None
+    intent: Intent
+    reads_files: bool
+    end: Callable[[], None]
+    """Stops counting it against the limits."""
     stamp: int
     """What a refresh marks its files with. Zero for any other load."""
     admitted: asyncio.Future[Alias] = field(default_factory=asyncio.Future)
     model: Model | None = None
-    """The model that this request fetches. `None` if it has joined one that was there."""
+    """The model that this request is fetching. `None` if it has joined one that was there."""
     files: Sequence[str] = ()
     error: StreamerError | None = None
 
@@ -85,17 +105,28 @@ class Loader:
         self._orders = itertools.count(1)
         self._limits = Limits(self.max_loads)
         self._tasks: dict[asyncio.Task[None], _Load] = {}
+        self._digests: set[asyncio.Task[None]] = set()
         self._closed = False
 
+    def next_order(self) -> int:
+        return next(self._orders)
+
     async def start(
-        self, request: LoadRequest, order: int | None = None, reuse: str | None = None
+        self,
+        request: LoadRequest,
+        order: int | None = None,
+        reuse: str | None = None,
+        *,
+        files: bool = True,
+        intent: Intent | None = None,
     ) -> Alias:
         """Return once the model has an id and room. The load goes on if the caller is cancelled."""
         if self._closed:
             raise errors.UnreachableError("the daemon is stopping; try again once it is back")
         end = self._limits.accept(request, partial(self._holds, request.origin))
         stamp = self.registry.refreshes.new_stamp() if request.refresh else 0
-        load = _Load(request, next(self._orders) if order is None else order, reuse, stamp)
+        order = self.next_order() if order is None else order
+        load = _Load(request, order, reuse, intent or Intent(), files, end, stamp)
         self._tasks[task := asyncio.create_task(self._serve(load))] = load
         task.add_done_callback(self._tasks.pop)
         task.add_done_callback(lambda _: end())
@@ -108,9 +139,9 @@ class Loader:
 
     async def close(self) -> None:
         self._closed = True
-        for task in self._tasks:
+        for task in (tasks := [*self._tasks, *self._digests]):
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     def _holds(self, origin: str) -> bool:
         return any(it.info.origin == origin and not it.error for it in self.registry.models)
@@ -122,9 +153,7 @@ class Loader:
                     await self._join_or_fetch(load)
             except SourceError as error:
                 await self._fetch_with_fallbacks(load, error)
-            self.failures.pop((load.request.name, load.request.summary), None)
-            if load.model:
-                self._succeed(load, load.model)
+            self._succeed(load)
         except (Exception, asyncio.CancelledError) as cause:
             self._fail(load, cause)
 
@@ -133,7 +162,7 @@ class Loader:
         request, registry, task = load.request, self.registry, asyncio.current_task()
         assert task is not None
         stamps = registry.refreshes.stamps
-        async with self._open_job(request) as job:
+        async with self.open_job(request) as job:
             progress = Progress(job)
             pending = PendingRequest(
                 name=request.name,
@@ -143,7 +172,7 @@ class Loader:
                 progress=progress,
             )
             with registry.pending(pending):
-                plan = await self._plan(job, request, progress)
+                plan = await self._plan(job, request, progress, load.intent.find)
                 freshness = load.stamp * len(plan.files) or freshness_of(plan.files, stamps)
                 reused = await self._model_on_gpu(job, plan, load.reuse, freshness)
             if freshness < freshness_of(plan.files, registry.refreshes.stamps):
@@ -154,6 +183,7 @@ class Loader:
             registry.require_nameable(pending, info.id)
 
             model = registry.live(info.id)
+            _require_exactly(load, info.id, model)
             if model is None:
                 if sum(it.model is not None for it in self._tasks.values()) >= self.max_loads:
                     raise self._limits.busy()
@@ -162,19 +192,59 @@ class Loader:
                 load.model, load.files = model, plan.files
             elif model.loading is not None:
                 _add_fallback(model.loading, request)
-            alias = registry.add_alias(model, request.name or info.id, load.order, request.pin)
+            name, cause = request.name or info.id, load.intent.cause
+            alias = registry.add_alias(model, name, load.order, request.pin, cause)
             alias.warnings = job.warnings
 
             if load.model:
+                if cause in ("follow", "publish"):  # Such a name holds two versions at most.
+                    registry.drop_previous(name)
+                    await registry.budget.wait_until_freed()
                 await self._admit(job, plan, alias, progress)
             if request.refresh:
                 self._warn_of_other_names(job, model)
             alias.polled |= not request.wait
             load.admitted.set_result(alias)
 
-            if load.model:
-                event("loading", id=info.id, name=alias.name, source=info.source)
-                await self._fetch(job, plan, model)
+            async with self._reading_files(job, load, request, plan):
+                if load.model:
+                    event("loading", id=info.id, name=alias.name, source=info.source)
+                    await self._fetch(job, load, plan, model)
+
+    @asynccontextmanager
+    async def _reading_files(
+        self, job: Job, load: _Load, request: LoadRequest, plan: LoadPlan
+    ) -> AsyncIterator[None]:
+        """Read the small files while the body runs. The weights do not wait for them."""
+        alias, intent, registry = load.admitted.result(), load.intent, self.registry
+        has_some = intent.attaching and (alias.files or alias.reading)
+        had_none = intent.exactly and not intent.exactly.files
+        if has_some or had_none or not load.reads_files or alias not in registry.aliases:
+            yield
+            return
+        if alias.reading:
+            alias.reading.cancel()
+        expected = intent.exactly.files if intent.exactly else None
+        job.raise_if_cancelled()
+        reading = alias.reading = asyncio.create_task(
+            read_files(job, self.evictor, request, plan, alias, expected, quiet=intent.attaching)
+        )
+        alias.serving = alias.serving if intent.attaching else asyncio.current_task()
+        try:
+            yield
+            if not reading.done() or request.refresh:
+                self._succeed(load)
+                await asyncio.wait([reading])
+            # A refresh has moved the names of the stale copies too, and their files are as stale.
+            for heir in registry.aliases.of(alias.model) if request.refresh else ():
+                if not (heir.files or heir.reading):
+                    registry.give_files(heir, alias.files)
+                    registry.history.note_files(heir)
+        finally:
+            reading.cancel()
+            while not reading.done():  # Its threads must end before the job does.
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([reading])
 
     async def _fetch_with_fallbacks(self, load: _Load, error: SourceError) -> None:
         """Try the requests that joined, since they may have a fresh signature or more retries."""
@@ -186,20 +256,22 @@ class Loader:
             tried.add(key)
             event("handed_over", logging.WARNING, id=model.id, message=str(error))
             try:
-                async with self._open_job(request) as job:
+                async with self.open_job(request) as job:
                     model.loading.progress = Progress(job)
                     plan = await self._plan(job, request, model.loading.progress)
-                    if refreshed_id(plan.info.id, model.freshness) != model.id:
+                    is_same = refreshed_id(plan.info.id, model.freshness) == model.id
+                    if not is_same or plan.layout.size != model.loading.allocation.size:
                         raise errors.IntegrityError(
                             f"{quote(plan.info.source, 300)} changed during the load; load it again"
                         )
-                    return await self._fetch(job, plan, model)
+                    async with self._reading_files(job, load, request, plan):
+                        return await self._fetch(job, load, plan, model)
             except SourceError as latest:
                 error = latest
         raise error
 
     @asynccontextmanager
-    async def _open_job(self, request: LoadRequest) -> AsyncIterator[Job]:
+    async def open_job(self, request: LoadRequest) -> AsyncIterator[Job]:
         timeout = request.read_timeout or self.config.timeout
         config = replace(self.config, timeout=timeout, refresh=request.refresh)
         if request.retries is not None:
@@ -211,7 +283,9 @@ class Loader:
         finally:
             guard.release()
 
-    async def _plan(self, job: Job, request: LoadRequest, progress: Progress) -> LoadPlan:
+    async def _plan(
+        self, job: Job, request: LoadRequest, progress: Progress, find: FindIndex | None = None
+    ) -> LoadPlan:
         assert isinstance(job.guard, LoadGuard)
         async with self._limits.planning(request, progress):
             if request.secret is not None and HOST.available() < _KEY_BYTES:
@@ -219,7 +293,7 @@ class Loader:
                 job.guard.may_evict = self.evictor.could_admit(
                     await weigh_without_key(job, request)
                 )
-            plan = await plan_load(job, request)
+            plan = await plan_load(job, request, find)
         job.guard.release()
         progress.totals = plan.layout.stored_bytes, plan.layout.tensors
         return plan
@@ -255,7 +329,7 @@ class Loader:
         others = {
             it.name
             for it in same_source
-            if not it.is_id and family_of(it.model.id) != family_of(fresh.id)
+            if not (it.is_id or it.kept) and family_of(it.model.id) != family_of(fresh.id)
         }
         if others := others - {it.name for it in self.registry.aliases.of(fresh)}:
             job.warn(
@@ -263,18 +337,37 @@ class Loader:
                 "this source with other options or in another version; load those names again"
             )
 
-    async def _fetch(self, job: Job, plan: LoadPlan, model: Model) -> None:
+    async def _fetch(self, job: Job, load: _Load, plan: LoadPlan, model: Model) -> None:
         assert model.loading is not None
         progress, allocation, peers = model.loading.progress, model.loading.allocation, None
         # Peers would send an encrypted model decrypted, and a refreshed one stale.
-        if self.peers and plan.layout.size and plan.spec.key is None and not model.freshness:
+        # A delta is less to fetch than a peer's copy.
+        is_plain = plan.spec.key is None and not model.freshness and load.intent.find is None
+        if self.peers and plan.layout.size and is_plain:
             peers = partial(open_peers, self.peers, self.token, plan.info, plan.layout)
         async with self._limits.transfer(plan, progress):
             allocate = partial(self.evictor.allocate, allocation)
             with progress.transferring():
                 allocation.table = await fill_resident(job, plan.layout, allocate, peers)
+        if (entry := load.intent.exactly) and entry.digest:
+            model.digest = await _digest(job, model.info, allocation)
+            _require_exactly(load, model.id, model)
 
-    def _succeed(self, load: _Load, model: Model) -> None:
+    async def _note_digest(self, model: Model, names: Sequence[str]) -> None:
+        """A weak version does not prove that a source is unchanged, so a rollback checks this."""
+        with suppress(StreamerError, OSError):
+            async with open_job(self.config) as job:
+                model.digest = await _digest(job, model.info, model.allocation)
+        for name in {*names, *(it.name for it in self.registry.aliases.of(model))}:
+            self.registry.history.amend(name, model.id, digest=model.digest)
+        self.registry.save()
+
+    def _succeed(self, load: _Load) -> None:
+        load.end()
+        self.failures.pop((load.request.name, load.request.summary), None)
+        model, load.model = load.model, None
+        if model is None:
+            return
         if load.stamp:
             self.registry.refreshes.record(load.files, load.stamp)
         self.registry.ready(model)
@@ -289,10 +382,15 @@ class Loader:
         _RETRIES.inc(retries)
         names = [alias.name for alias in self.registry.aliases.of(model)]
         figures = {"tier": model.tier, "bytes": size, "seconds": seconds, "retries": retries}
+        figures |= {"version": model.info.version} if model.info.version else {}
         event("loaded", id=model.id, name=next(iter(names), None), names=names, **figures)
+        if model.info.weak and not model.digest:
+            self._digests.add(task := asyncio.create_task(self._note_digest(model, names)))
+            task.add_done_callback(self._digests.discard)
+            self.registry.await_when_freeing(task)  # It holds the memory open until it ends.
 
     def _fail(self, load: _Load, cause: BaseException) -> None:
-        error = load.error = _as_streamer_error(cause)
+        error = load.error = as_streamer_error(cause)
         request, model = load.request, load.model
         subject = {"name": request.name, "source": request.redacted}
         if model:
@@ -311,6 +409,22 @@ class Loader:
                 del self.failures[next(iter(self.failures))]
 
 
+async def _digest(job: Job, info: ModelInfo, allocation: Allocation | None) -> str | None:
+    index = await index_held(job, info, allocation)
+    return await job.run(digest_of, job, index) if index else None
+
+
+def _require_exactly(load: _Load, model_id: str, model: Model | None) -> None:
+    entry = load.intent.exactly
+    if entry and (
+        model_id != entry.info.id or (model and entry.digest not in (None, model.digest))
+    ):
+        raise errors.ConflictError(
+            f"{quote(entry.info.source, 300)} no longer gives the model {entry.info.id}, so "
+            f"{quote(load.request.name)} is not rolled back; load the weights that you want"
+        )
+
+
 def _fetch_key(request: LoadRequest) -> object:
     """The fields that may let one request fetch a model where another for the same id failed."""
     return *request.sources, request.read_timeout, request.retries
@@ -322,7 +436,7 @@ def _add_fallback(loading: Loading, request: LoadRequest) -> None:
         del loading.fallbacks[next(iter(loading.fallbacks))]
 
 
-def _as_streamer_error(cause: BaseException) -> StreamerError:
+def as_streamer_error(cause: BaseException) -> StreamerError:
     """Make a new error, so that storing it does not keep a traceback and its index alive."""
     if isinstance(cause, StreamerError):
         return errors.error_for(cause.code, str(cause))

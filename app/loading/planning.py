@@ -2,13 +2,14 @@
 
 import gc
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import fields, replace
 from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
 from streamer.devices import HOST, Device, gpu_count, gpu_with_uuid, open_device
-from streamer.errors import DeviceError, quote
+from streamer.errors import DeviceError, OptionError, quote
 from streamer.formats.index import Index
 from streamer.planning.selection import targets_for
 from streamer.resident.filling import Layout, layout_for, model_id
@@ -16,6 +17,7 @@ from streamer.resolve.resolver import resolve
 from streamer.runtime.job import Job
 from streamer.spec import LoadSpec, parse_spec
 from streamer.units import MiB
+from streamer.urls import scheme_of
 
 from ..logs import event
 from ..schema import LoadRequest
@@ -25,6 +27,10 @@ from ..store.refreshes import file_keys
 
 _KEY_HASH_BYTES = 16 * MiB  # What scrypt takes, for the id of an encrypted model.
 _PATTERN_BYTES = 512  # For each name in `include` or `exclude`, and its copies.
+
+
+FindIndex = Callable[[Job, LoadSpec], Awaitable[Index]]
+"""Takes the place of `resolve`, for weights that are made from a delta or an upload."""
 
 
 class Placement(NamedTuple):
@@ -46,13 +52,15 @@ class LoadPlan(NamedTuple):
     """As `file_keys`."""
 
 
-async def plan_load(job: Job, request: LoadRequest) -> LoadPlan:
+async def plan_load(job: Job, request: LoadRequest, find: FindIndex | None = None) -> LoadPlan:
     """Read the headers, and lay the model out. Nothing large is allocated."""
     device, holder, gpu_uuid = await job.run(place, request.device)
     if patterns := len(request.include or ()) + len(request.exclude or ()):
         await job.run(job.claim_memory, request.summary, patterns * _PATTERN_BYTES)
     spec = _spec_of(request)
-    index = await resolve(job, request.sources, spec)
+    if find is None and any(scheme_of(it) == "streamer" for it in request.sources):
+        raise OptionError("streamer:// names a model that a daemon holds already; use alias")
+    index = await (find(job, spec) if find else resolve(job, request.sources, spec))
     if spec.key is not None:
         await job.run(job.claim_memory, index.files[0].name, _KEY_HASH_BYTES)
     layout = await job.run(layout_for, index, spec, holder, job.config)
@@ -65,6 +73,10 @@ async def plan_load(job: Job, request: LoadRequest) -> LoadPlan:
         bytes=layout.tensor_bytes,
         tensors=layout.tensors,
         verified=index.verified,
+        version=index.version,
+        channel_id=index.channel_id,
+        options=request.options,
+        weak=layout.weak_version and index.version is None,
     )
     allocation = Allocation(device=holder, nbytes=info.bytes, size=layout.size)
     return LoadPlan(info, spec, index, layout, allocation, file_keys(index))

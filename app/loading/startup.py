@@ -1,4 +1,4 @@
-"""The models that a daemon starts with: those of `--preload`, and those left in `--state-dir`."""
+"""The models that a daemon starts with: those of its flags, and those left in `--state-dir`."""
 
 import asyncio
 import logging
@@ -12,8 +12,9 @@ from streamer.errors import BudgetError, NotAllowedError, SourceError, StreamerE
 from ..logs import event
 from ..schema import LoadRequest
 from ..store.evictor import Evictor
+from ..store.follow import Follow
 from ..store.model import Alias
-from ..store.registry import log_move
+from ..store.registry import Registry, log_move
 from ..store.state import Adopted, StateDir, discarded
 from .allow import AllowGuard
 from .loader import Loader
@@ -21,6 +22,7 @@ from .loader import Loader
 # Values of `Alias.order` below those of requests, so that a late retry takes no client's name.
 _ADOPTED, _PRELOADED = -1, 0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
+_LOOK_SECONDS = 0.1
 
 
 @dataclass
@@ -44,10 +46,26 @@ class Preloads:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as attempts:
             for preload in self._preloads:
-                attempts.create_task(self._load_with_retries(preload))
+                serve = (
+                    self._wait_for_version if preload.request.follow else self._load_with_retries
+                )
+                attempts.create_task(serve(preload))
             for preload in self._preloads:
                 await preload.served.wait()
             event("ready")
+
+    async def _wait_for_version(self, preload: _Preload) -> None:
+        """`Followers` does the loading. An adopted version will do once that has tried."""
+        name, registry = preload.request.name or "", self._registry
+        while (follow := registry.follows.get(name)) and not (
+            follow.tried.is_set() and registry.aliases.holder(name)
+        ):
+            empty = None if follow.newest else "its channel has no version yet"
+            preload.error = follow.error.message if follow.error else empty
+            await asyncio.sleep(_LOOK_SECONDS)
+        if holder := registry.aliases.holder(name):
+            await holder.wait_until_whole()
+        preload.served.set()
 
     async def _load_with_retries(self, preload: _Preload) -> None:
         """Never give up, since a store may come back, or the file may yet appear."""
@@ -62,6 +80,7 @@ class Preloads:
                     reached, preload.error = True, None
                     await alias.wait_until_ready()
                 self._registry.unpin(self._adopted_for(request))
+                await alias.wait_until_whole()
                 break
             except StreamerError as error:
                 preload.error = str(error)
@@ -98,7 +117,13 @@ async def adopt(
     """Take over an earlier daemon's models, and keep the state folder current from here on."""
     registry, budget, started = evictor.registry, evictor.budget, time.perf_counter()
     found, strays = await state.read()
-    registry.refreshes = state.refreshes
+    registry.refreshes, registry.history = state.refreshes, state.history
+    registry.follows = state.follows
+    flagged = {request.name: request for request in preloads}
+    for name, follow in list(state.follows.items()):
+        flag = flagged.get(name)
+        if (flag or follow.flagged) and not (flag and flag.follow and _same_source(flag, follow)):
+            del state.follows[name]
     for adopted in found:
         model, source = adopted.model, adopted.model.info.source
         assert model.allocation is not None
@@ -113,10 +138,21 @@ async def adopt(
         budget.add(model.allocation)
         names = _names_to_adopt(adopted, preloads)
         _log_lost(adopted, names)
-        for name, pinned in names.items():
-            registry.adopt(Alias(name=name, model=model, order=_ADOPTED, pinned=pinned))
+        previous = [name for name, it in state.kept.items() if it is model]
+        if not names and (adopted.names or not previous):
+            names = {model.id: False}  # It keeps its id at least.
+        for name in [*names, *previous]:
+            alias = Alias(name=name, model=model, order=_ADOPTED, pinned=names.get(name, False))
+            alias.kept = name not in names
+            if (files := state.files.get((model, name))) and not files.owners:
+                budget.add(files.allocation)
+            registry.give_files(alias, files)
+            registry.adopt(alias)
         event("adopted", id=model.id, names=list(names), bytes=model.info.bytes)
-    kept = len(registry.models)
+    strays += {it.allocation for it in state.files.values() if not it.owners}
+    for name in state.kept.keys() - registry.aliases.names:
+        registry.drop_previous(name)
+    state.files, state.kept, kept = {}, {}, len(registry.models)
     registry.write_state = partial(state.write, preloads)
     registry.save()
     await registry.wait_until_saved()
@@ -129,13 +165,27 @@ async def adopt(
     event("state_read", adopted=kept, discarded=len(strays), seconds=seconds)
 
 
+def follow_flags(registry: Registry, requests: Sequence[LoadRequest]) -> None:
+    """Put the names of `--follow` in the registry. A rollback from before a restart still holds."""
+    for request in requests:
+        assert request.name is not None
+        new = Follow(name=request.name, request=request, order=_PRELOADED)
+        follow = registry.follows.setdefault(request.name, new)
+        follow.request, follow.flagged = request, True
+    registry.save()
+
+
+def _same_source(flag: LoadRequest, follow: Follow) -> bool:
+    return flag.redacted == follow.request.redacted
+
+
 def _log_lost(adopted: Adopted, kept: Iterable[str]) -> None:
     for name in sorted(adopted.names.keys() - kept):
         log_move(name, adopted.model.id, None, logging.WARNING)
 
 
 def _names_to_adopt(adopted: Adopted, preloads: Sequence[LoadRequest]) -> dict[str, bool]:
-    """An adopted model's names and pins under this daemon's flags. It keeps its id at least."""
+    """An adopted model's names and pins under this daemon's flags."""
     model, names = adopted.model, {}
     for name, pinned in adopted.names.items():
         if any(map(Alias(name=name, model=model, order=_ADOPTED).matches, preloads)):
@@ -143,4 +193,4 @@ def _names_to_adopt(adopted: Adopted, preloads: Sequence[LoadRequest]) -> dict[s
         # Drop a name that is now preloaded from elsewhere, or a client could get its old weights.
         elif all(request.name != name for request in preloads):
             names[name] = pinned and name not in adopted.preloaded
-    return names or {model.id: False}
+    return names

@@ -2,11 +2,16 @@
 
 import time
 from dataclasses import dataclass
+from heapq import nlargest
+from itertools import pairwise
 
-from streamer.protocol.status import Failure
+from streamer.protocol.status import Failure, Following
 
+from ..store.history import History
 from ..store.model import PendingRequest
 from .services import Services
+
+_MOVES_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,24 @@ class FailedLoad:
 
 
 @dataclass(frozen=True)
+class PreviousVersion:
+    name: str
+    id: str
+    tier: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class RecentMove:
+    name: str
+    old_id: str
+    id: str
+    version: int | None
+    cause: str
+    seconds_ago: float
+
+
+@dataclass(frozen=True)
 class Activity:
     not_ready: list[UnreadyPreload]
     """Why `/readyz` answers 503."""
@@ -45,6 +68,12 @@ class Activity:
     """Those that are not among the models, the latest first."""
     unloaded_bytes: dict[str, int]
     """By tier: the memory of unloaded models that clients still hold."""
+    previous: list[PreviousVersion]
+    """The models that are resident only so that a name can be rolled back."""
+    following: dict[str, Following]
+    """By name, even one that has no version yet."""
+    moves: list[RecentMove]
+    """The latest moves of names from one model to another, the latest first."""
 
 
 def activity_of(services: Services) -> Activity:
@@ -75,4 +104,20 @@ def activity_of(services: Services) -> Activity:
             if key not in explained
         ],
         registry.budget.released_by_tier(),
+        [
+            PreviousVersion(name, it.model.id, it.model.tier, it.model.info.bytes)
+            for name, it in registry.aliases.kept.items()
+            if not registry.aliases.count(it.model)
+        ],
+        {name: it.status(registry.aliases.holder(name)) for name, it in registry.follows.items()},
+        _recent_moves(registry.history),
     )
+
+
+def _recent_moves(history: History) -> list[RecentMove]:
+    moves = ((name, *pair) for name, it in history.entries.items() for pair in pairwise(it))
+    now = time.time()
+    return [
+        RecentMove(name, old.info.id, new.info.id, new.info.version, new.cause, now - new.time)
+        for name, old, new in nlargest(_MOVES_SHOWN, moves, key=lambda it: it[2].time)
+    ]

@@ -77,10 +77,13 @@ async def _run(settings: Settings, http: socket.socket, attach: socket.socket) -
             tasks.create_task(registry.budget.keep_sweeping()),
             tasks.create_task(services.preloads.run()),
         ]
+        services.followers.resume()
         await stopping.wait()
+        services.stopping.set()
         server.should_exit = True
         for task in background:
             task.cancel()
+        await services.followers.close()
         await services.loader.close()
     # Ready models need no closing: their memory goes with the process, or stays in --state-dir.
     await registry.wait_until_saved()

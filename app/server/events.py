@@ -1,34 +1,90 @@
-"""A model's status as server-sent events, at a cost that does not grow with the watchers."""
+"""Server-sent events: a load's progress, and a name's moves."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from streamer.protocol.status import status_to_json
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from streamer.protocol.status import ModelStatus, status_to_json
 
 from ..store.model import Alias
 from ..store.registry import Registry
+from .services import Services
 
 _INTERVAL = 0.1
 _MOST_PER_SECOND = 1000  # For all watchers together, so that they leave the loop time for probes.
+_MOVES_KEPT = 64  # For a watcher that does not keep up.
+
+
+class EventStream(StreamingResponse):
+    """`on_end` is called however the reply ends, even if it never began."""
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self, lines: AsyncGenerator[bytes, None], on_end: Callable[[], object] = lambda: None
+    ) -> None:
+        super().__init__(lines, headers={"Cache-Control": "no-store"})
+        self._lines, self._on_end = lines, on_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._on_end()
+            await self._lines.aclose()
+
+
+async def moves_of(services: Services, name: str) -> AsyncGenerator[bytes, None]:
+    """The name's status if it has weights, and again each time that it moves."""
+    registry, moves, moved = services.registry, deque[ModelStatus]([], _MOVES_KEPT), asyncio.Event()
+
+    def notify(status: ModelStatus) -> None:
+        moves.append(status)
+        moved.set()
+
+    if registry.lookup(name) and (alias := registry.find(name)).model.state == "ready":
+        notify(registry.status(alias))
+    (watchers := registry.watchers.setdefault(name, set())).add(notify)
+    try:
+        while not services.stopping.is_set():
+            moved.clear()
+            yield _event(moves.popleft()) if moves else b": alive\n\n"
+            if not (moves or moved.is_set()):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(moved.wait(), 1)
+    finally:
+        watchers.remove(notify)
+        if not watchers:
+            del registry.watchers[name]
+
+
+def _event(status: ModelStatus) -> bytes:
+    return f"data: {json.dumps(status_to_json(status))}\n\n".encode()
 
 
 class Events:
+    """The status of loads, at a cost that does not grow with the watchers."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._latest: WeakKeyDictionary[Alias, tuple[float, bool, bytes]] = WeakKeyDictionary()
         self._last_turn = 0.0
 
-    async def follow(self, alias: Alias, name: str) -> AsyncIterator[bytes]:
+    async def follow(self, alias: Alias, name: str) -> AsyncGenerator[bytes, None]:
         """Yield at intervals while the load that `name` asked for runs, and once when it ends."""
         while True:
             await self._turn()
             if self._registry.outlives_alias(name, alias):
                 alias = self._registry.latest(name)
-            ended = alias.ended.is_set()
+            if ended := alias.ended.is_set():
+                await alias.wait_until_whole()
             yield self._line(alias, ended)
             if ended:
                 return
@@ -45,6 +101,5 @@ class Events:
         """Computed once in each interval, for all of the alias's watchers."""
         now, latest = time.monotonic(), self._latest.get(alias)
         if latest is None or now - latest[0] >= _INTERVAL * 0.9 or latest[1] != ended:
-            line = f"data: {json.dumps(status_to_json(alias.status()))}\n\n".encode()
-            latest = self._latest[alias] = now, ended, line
+            latest = self._latest[alias] = now, ended, _event(self._registry.status(alias))
         return latest[2]

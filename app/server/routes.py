@@ -1,11 +1,11 @@
 """The HTTP API."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Annotated
 
 from fastapi import FastAPI, Query, Response
-from fastapi.responses import HTMLResponse, PlainTextResponse, StreamingResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,17 +14,21 @@ import streamer
 from streamer.protocol.attach import PROTOCOL
 from streamer.protocol.status import Failure, ModelStatus, status_to_json
 
+from ..loading.loader import Intent
 from ..schema import LoadRequest
 from ..store.registry import Registry
 from .activity import Activity, activity_of
 from .auth import AuthMiddleware
 from .downloads import add_download_routes
-from .events import Events
+from .events import Events, EventStream
 from .metrics import render_metrics
+from .names import add_name_routes
+from .publishing import add_publishing_routes
 from .replies import JsonReply, answer_errors, refusal, status_page
 from .services import Services
 
 _REUSE = Query(description="GPU-<uuid>. If that GPU holds these weights already, use them there.")
+_ATTACHING = Query(description="Only the weights are wanted, so do not wait for the small files.")
 
 
 class TierUse(BaseModel):
@@ -45,10 +49,6 @@ class Health(BaseModel):
     instance: str = Field(description="Tells this run of this daemon from every other.")
 
 
-class EventStream(StreamingResponse):
-    media_type = "text/event-stream"
-
-
 def make_app(services: Services, socket_path: str) -> ASGIApp:
     schema = {"$ref": "#/components/schemas/Failure"}
     refused = {"description": "Refused", "content": {"application/json": {"schema": schema}}}
@@ -61,6 +61,8 @@ def make_app(services: Services, socket_path: str) -> ASGIApp:
     app.add_middleware(AuthMiddleware, services.token)
     answer_errors(app)
     _add_model_routes(app, services)
+    add_name_routes(app, services)
+    add_publishing_routes(app, services)
     _add_operator_routes(app, services, socket_path)
     return partial(_reply_once_saved, app, services.registry)
 
@@ -80,31 +82,50 @@ async def _reply_once_saved(
 def _add_model_routes(app: FastAPI, services: Services) -> None:
     registry, watchers = services.registry, Events(services.registry)
 
+    def status_of(name: str) -> ModelStatus:
+        if (follow := registry.follows.get(name)) and not registry.lookup(name):
+            return follow.waiting_status()
+        return registry.status(registry.find(name))
+
     @app.post("/load", response_model=ModelStatus, responses={202: {"model": ModelStatus}})
-    async def load(request: LoadRequest, reuse: Annotated[str | None, _REUSE] = None) -> JsonReply:
+    async def load(
+        request: LoadRequest,
+        reuse: Annotated[str | None, _REUSE] = None,
+        attaching: Annotated[bool, _ATTACHING] = False,
+    ) -> JsonReply:
         """Make a model resident: 200 once it is ready, or 202 early with `"wait": false`."""
-        alias = await services.loader.start(request, reuse=reuse)
+        if not request.follow:
+            alias = await services.loader.start(
+                request, None, reuse, intent=Intent(attaching=attaching)
+            )
+        elif followed := await services.followers.follow(request):
+            alias = followed
+        else:
+            empty = f"{request.summary} has no version yet; the name gets the first that appears"
+            waiting = replace(status_of(request.name or ""), warnings=(empty,))
+            return JsonReply(status_to_json(waiting), 202)
         if request.wait:
             await alias.wait_until_ready()
-        return JsonReply(status_to_json(alias.status()), 200 if request.wait else 202)
+        if alias.ended.is_set() and not attaching:
+            await alias.wait_until_whole()
+        return JsonReply(status_to_json(registry.status(alias)), 200 if request.wait else 202)
 
     @app.get("/models", response_model=list[ModelStatus])
     async def models() -> JsonReply:
-        return JsonReply([status_to_json(alias.status()) for alias in registry.listed()])
+        return JsonReply([status_to_json(registry.status(alias)) for alias in registry.listed()])
 
     # A name may hold slashes, so a model's own routes come before the model's.
     @app.get("/models/{name:path}/events", response_class=EventStream, status_code=200)
     async def events(name: str) -> EventStream:
         """The model's status as server-sent events, until it is ready or has failed."""
-        lines = watchers.follow(registry.latest(name), name)
-        return EventStream(lines, headers={"Cache-Control": "no-store"})
+        return EventStream(watchers.follow(registry.latest(name), name))
 
     add_download_routes(app, registry)
 
     @app.get("/models/{name:path}", response_model=ModelStatus)
     async def status(name: str) -> JsonReply:
         """One model, by name or by id."""
-        return JsonReply(status_to_json(registry.find(name).status()))
+        return JsonReply(status_to_json(status_of(name)))
 
     @app.delete("/models/{name:path}")
     async def unload(name: str, force: bool = False) -> dict[str, str | None]:
@@ -141,7 +162,7 @@ def _add_operator_routes(app: FastAPI, services: Services, socket_path: str) -> 
 
     @app.get("/memory", response_model=Memory)
     async def memory() -> JsonReply:
-        """Each tier's budget and use, in bytes of weights."""
+        """Each tier's budget and use, in bytes of weights and small files."""
         return JsonReply(services.registry.budget.by_tier())
 
     @app.get("/metrics", response_class=PlainTextResponse)

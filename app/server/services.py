@@ -1,22 +1,27 @@
 """The parts that the daemon's two servers share, built from the settings."""
 
+import asyncio
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from streamer.config import Config
 from streamer.devices import estimate_gpu_count
 from streamer.units import MiB
 
 from ..loading.allow import AllowGuard
+from ..loading.following import Followers
 from ..loading.limits import MAX_TRANSFERS
 from ..loading.loader import Loader
-from ..loading.startup import Preloads, adopt
+from ..loading.startup import Preloads, adopt, follow_flags
 from ..store.budget import MemoryBudget, default_host_budget
 from ..store.evictor import Evictor
 from ..store.registry import Registry
 from ..store.state import StateDir
 from .settings import Settings
 
+_ALIVE_SECONDS = 2.0
 _WORKING_BYTES = 160 * MiB  # For headers, plans, threads, sockets and the buffers of direct reads.
 _TORCH_BYTES = 512 * MiB  # What importing a CUDA build of torch adds to the process.
 
@@ -28,6 +33,17 @@ class Services:
     preloads: Preloads
     token: str | None = field(repr=False)
     instance: str = field(default_factory=lambda: secrets.token_hex(8))
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @cached_property
+    def followers(self) -> Followers:
+        return Followers(self.loader)
+
+    async def pause(self) -> bool:
+        """Wait until a quiet stream should show that it is alive. False if it should end."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.stopping.wait(), _ALIVE_SECONDS)
+        return not self.stopping.is_set()
 
 
 async def build_services(settings: Settings) -> Services:
@@ -42,14 +58,16 @@ async def build_services(settings: Settings) -> Services:
         limit = min(limit, state.capacity())
     budget = MemoryBudget(limit, settings.gpu_memory, headroom, state.free if state else None)
     evictor = Evictor(Registry(budget), state)
+    flags = [*settings.preload, *settings.follow]
     if state:
-        await adopt(state, evictor, guard, settings.preload)
+        await adopt(state, evictor, guard, flags)
+    follow_flags(evictor.registry, settings.follow)
     config = Config(
         staging_bytes=staging, cache_dir=settings.cache_dir, cache_bytes=settings.cache_size
     )
     token = settings.token
     loader = Loader(evictor, config, settings.allow, settings.peer, token, settings.max_loads)
-    return Services(evictor.registry, loader, Preloads(settings.preload, loader), token)
+    return Services(evictor.registry, loader, Preloads(flags, loader), token)
 
 
 def _staging_and_headroom(gpus: int) -> tuple[int, int]:

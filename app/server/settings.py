@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
-from streamer.errors import OptionError
+from streamer.errors import OptionError, quote
 from streamer.protocol.daemon_api import read_token
 from streamer.units import parse_size
 from streamer.urls import expand_home, origin_of, scheme_of
@@ -55,6 +55,12 @@ def _preload(text: object) -> dict[str, object]:
     return {"source": source, "name": name, "pin": True, "wait": False}
 
 
+def _followed(text: object) -> dict[str, object]:
+    if not isinstance(text, str) or not _NAMED.fullmatch(text):
+        raise ValueError("must be NAME=CHANNEL")
+    return _preload(text) | {"pin": None, "follow": True}
+
+
 def _peer(url: str) -> str:
     if scheme_of(url) not in ("http", "https") or re.search(r"[@?#]|[^!-~]", url):
         raise ValueError("must be a daemon's URL, such as http://streamer-peers:8470")
@@ -65,6 +71,7 @@ def _peer(url: str) -> str:
 PeerUrl = Annotated[str, AfterValidator(_peer)]
 Size = Annotated[int | None, BeforeValidator(_size)]
 Preload = Annotated[LoadRequest, BeforeValidator(_preload)]
+Followed = Annotated[LoadRequest, BeforeValidator(_followed)]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
 
 
@@ -73,6 +80,7 @@ class Settings(BaseModel):
     port: Annotated[int, BeforeValidator(_port)] = Field(_DEFAULT_PORT, ge=0, le=65535)
     socket: Path | None = None
     preload: Annotated[list[Preload], BeforeValidator(_items)] = []
+    follow: Annotated[list[Followed], BeforeValidator(_items)] = []
     host_memory: Size = None
     gpu_memory: Size = None
     cache_dir: Path | None = None
@@ -106,6 +114,9 @@ def read_settings(**flags: Any) -> Settings:
         )
     if settings.cache_size is not None and settings.cache_dir is None:
         raise OptionError("--cache-size bounds --cache-dir; pass that too")
+    names = [request.name for request in (*settings.preload, *settings.follow)]
+    if twice := [it.name for it in settings.follow if names.count(it.name) > 1]:
+        raise OptionError(f"--follow: the name {quote(twice[0])} is given twice; give it once")
     return settings
 
 

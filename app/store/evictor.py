@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from streamer.devices import HOST, Device
-from streamer.errors import BudgetError, StreamerError
+from streamer.errors import BudgetError, StreamerError, quote
 from streamer.resident.filling import copy_to_host, new_segment
 from streamer.resident.segments import Segment
 from streamer.runtime.job import Job
@@ -15,7 +15,7 @@ from streamer.units import MiB, format_size
 
 from ..logs import event
 from .budget import Allocation
-from .model import Model
+from .model import Alias, Model
 from .registry import Registry
 from .state import StateDir
 
@@ -40,13 +40,30 @@ class Evictor:
                 if (shortfall := self._shortfall(wanted)) <= 0:
                     break
                 movable = self._to_move(wanted.device, shortfall, name)
-                if _bytes_of(movable) < shortfall:
-                    raise self._refusal(wanted, subject, movable)
-                if wanted.device.is_host:
+                if (lacking := shortfall - self._bytes_of(movable)) > 0:
+                    if not (wanted.device.is_host and self._shed_files(lacking, movable)):
+                        raise self._refusal(wanted, subject, movable)
+                elif wanted.device.is_host:
                     self.registry.evict(movable)
+                elif not self.registry.aliases.count(movable[0]):
+                    self.registry.evict(movable[:1])
                 else:
                     await self._demote(job, movable[0], wanted, name)
             self.budget.add(wanted)
+
+    async def admit_files(self, wanted: Allocation) -> bool:
+        """Count a name's small files if they fit. They evict nothing but previous versions."""
+        while self._shortfall(wanted) > 0:
+            await self.registry.wait_until_freed()
+            if (shortfall := self._shortfall(wanted)) <= 0:
+                break
+            movable = self._to_move(HOST, shortfall)
+            spare = [it for it in movable if not self.registry.aliases.count(it)]
+            if self._bytes_of(spare) < shortfall:
+                return False
+            self.registry.evict(spare)
+        self.budget.add(wanted)
+        return True
 
     async def lend(self, scratch: Allocation, subject: str) -> None:
         """Count working memory for a load that may yet be refused, and so must evict nothing.
@@ -57,7 +74,7 @@ class Evictor:
             await self.registry.wait_until_freed()
         if (shortfall := self._shortfall(scratch)) > 0:
             movable = self._to_move(HOST, shortfall)
-            if _bytes_of(movable) < shortfall:
+            if self._bytes_of(movable) < shortfall:
                 raise self._refusal(scratch, subject, movable)
             if shortfall > self.budget.headroom - _NEVER_LENT:
                 raise BudgetError(
@@ -69,7 +86,7 @@ class Evictor:
 
     def could_admit(self, wanted: Allocation) -> bool:
         shortfall = self._shortfall(wanted)
-        return _bytes_of(self._to_move(wanted.device, shortfall)) >= shortfall
+        return self._bytes_of(self._to_move(wanted.device, shortfall)) >= shortfall
 
     def allocate(self, wanted: Allocation) -> Segment:
         """Create its segment, once. It blocks. Releasing the allocation closes the segment."""
@@ -97,17 +114,46 @@ class Evictor:
         return lacking if wanted.scratch else max(over_budget, lacking)
 
     def _to_move(self, device: Device, nbytes: int, name: str | None = None) -> list[Model]:
-        """Enough movable models to free `nbytes`, or else all, least recently used first."""
-        named = {alias.model for alias in self.registry.aliases.named(name)}
-        chosen = []
-        for model in sorted(self.registry.models, key=lambda it: (it in named, it.last_used)):
+        """Enough movable models to free `nbytes`, or else all, least recently used first.
+
+        Those that are only kept for a rollback come before all others.
+        """
+        aliases, chosen = self.registry.aliases, []
+        ranks = {it.model: -1 for it in aliases.kept.values() if not aliases.count(it.model)}
+        ranks |= {it.model: 1 for it in aliases.named(name)}
+        for model in sorted(aliases.models, key=lambda it: (ranks.get(it, 0), it.last_used)):
             if nbytes <= 0:
                 break
             is_there = model.allocation and model.allocation.device.name == device.name
             if is_there and self.registry.is_movable(model):
                 chosen.append(model)
-                nbytes -= model.info.bytes
+                nbytes -= self._bytes_of([model])
         return chosen
+
+    def _bytes_of(self, models: Sequence[Model]) -> int:
+        """What evicting them frees in their tier. Small files are on the host."""
+        named = [it for m in models if m.tier == "host" for it in self.registry.aliases.of(m)]
+        return sum(model.info.bytes for model in models) + _files_bytes(named)
+
+    def _shed_files(self, nbytes: int, evicted: Sequence[Model]) -> bool:
+        """Drop small files to free `nbytes`, if they are all that keeps some weights out."""
+        others = (it for it in self.registry.aliases if it.files and it.model not in evicted)
+        owners = [it for it in others if it.files and not it.files.allocation.in_use]
+        if _files_bytes(owners) < nbytes:
+            return False
+        owners.sort(key=lambda it: (not it.kept, it.pinned, it.model.last_used))
+        for alias in owners:
+            files = alias.files
+            self.registry.give_files(alias, None)
+            message = (
+                f"{quote(alias.name)} has lost its config and tokenizer files, to make room for "
+                "weights; raise --host-memory, and load it again"
+            )
+            alias.warnings.append(message)
+            event("warning", logging.WARNING, message=message)
+            if files and not files.owners and (nbytes := nbytes - files.allocation.nbytes) <= 0:
+                break
+        return True
 
     async def _demote(self, job: Job, model: Model, waiting: Allocation, name: str) -> None:
         """Move a model from its GPU to the host, or evict it if it cannot go there."""
@@ -136,7 +182,7 @@ class Evictor:
 
     def _refusal(self, wanted: Allocation, subject: str, movable: Sequence[Model]) -> BudgetError:
         device, budget = wanted.device, self.budget
-        limit, idle = budget.limit(device), _bytes_of(movable)
+        limit, idle = budget.limit(device), self._bytes_of(movable)
         kept = budget.used(device.name) - idle
         needs = f"{subject} needs {_exactly(wanted.nbytes or wanted.size)} on {device.name}"
         if not wanted.scratch and kept + wanted.nbytes > limit:
@@ -152,8 +198,8 @@ class Evictor:
         )
 
 
-def _bytes_of(models: Sequence[Model]) -> int:
-    return sum(model.info.bytes for model in models)
+def _files_bytes(aliases: Sequence[Alias]) -> int:
+    return sum(files.allocation.nbytes for files in {it.files for it in aliases if it.files})
 
 
 def _exactly(nbytes: int) -> str:

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from streamer.errors import ConflictError, StreamerError, error_for, quote
 from streamer.protocol.status import Failure, ModelStatus
@@ -12,6 +13,8 @@ from streamer.stats import Stats
 from ..schema import LoadRequest
 from .budget import Allocation
 from .progress import Progress
+
+_FILES_SECONDS = 5.0  # How long the reply to a load waits for the small files, after the weights.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,22 @@ class ModelInfo:
     bytes: int
     tensors: int
     verified: bool
+    version: int | None = None
+    channel_id: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    """As `LoadRequest.options`, to load it again for a rollback."""
+    weak: bool = False
+    """Its source could give other bytes under this id."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Files:
+    """A folder's config, tokenizer and other small files, encoded. Names of one model share it."""
+
+    allocation: Allocation
+    digest: str
+    code: bool
+    owners: int = 0
 
 
 @dataclass
@@ -52,6 +71,8 @@ class Model:
     stats: Stats | None = None
     freshness: int = 0
     """As `freshness_of` its files, when it was loaded."""
+    digest: str | None = None
+    """Of its tensors, if `info.weak`. It is worked out just after the load."""
     used_unnamed: bool = False
     """A request without a name has asked for it, and so knows it only by its id."""
     leases: int = 0
@@ -105,6 +126,15 @@ class Alias:
     cancelled: bool = False
     warnings: list[str] = field(default_factory=list)
     """The warnings of the latest request for this name. The list grows until the load ends."""
+    cause: str = "load"
+    """As `Move.cause`."""
+    kept: bool = False
+    """The name has moved on, and this holds its previous weights for a rollback."""
+    files: Files | None = None
+    reading: asyncio.Task[None] | None = None
+    """The latest read of its files."""
+    serving: asyncio.Task[None] | None = None
+    """The latest request that wants those files, which ends soon after their read."""
 
     @property
     def is_id(self) -> bool:
@@ -127,12 +157,24 @@ class Alias:
         if error := self.error:
             raise error
 
+    async def wait_for_files(self) -> None:
+        while self.reading and not self.reading.done():
+            await asyncio.wait([self.reading])
+
+    async def wait_until_whole(self) -> None:
+        """Give the files a while, so that a caller who hears `ready` may stop the origin."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FILES_SECONDS):
+                while self.serving and not self.serving.done() and not self.error:
+                    await asyncio.wait([self.serving])
+
     def status(self) -> ModelStatus:
         model, info, error = self.model, self.model.info, self.error
         progress = model.loading.progress if model.loading else None
         return ModelStatus(
             id=info.id,
-            name=self.name,
+            name=info.id if self.kept else self.name,
+            version=info.version,
             source=info.source,
             state="failed" if error else model.state,
             device=info.device,

@@ -6,20 +6,25 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from streamer.errors import (
     ConflictError,
     OptionError,
     StreamerError,
     UnknownModelError,
+    error_for,
     quote,
     quote_all,
 )
+from streamer.protocol.status import ModelStatus
 
 from ..logs import event
 from .aliases import Aliases
 from .budget import Allocation, MemoryBudget
-from .model import Alias, Model, PendingRequest
+from .follow import Follow
+from .history import History
+from .model import Alias, Files, Model, PendingRequest
 from .refreshes import Refreshes, family_of
 
 _FAILURES_KEPT = 100
@@ -36,6 +41,12 @@ class Registry:
         self.budget = budget
         self.aliases = Aliases()
         self.refreshes = Refreshes()
+        self.history = History()
+        self.follows: dict[str, Follow] = {}
+        self.writers: dict[str, str] = {}
+        """By name: the token of the publisher that has claimed it."""
+        self.watchers: dict[str, set[Callable[[ModelStatus], object]]] = {}
+        """By name: what is called each time that it moves."""
         self.pending_requests: list[PendingRequest] = []
         self.write_state: Callable[[Iterable[Alias]], Awaitable[None]] | None = None
         self._freeing_tasks: set[asyncio.Task[None]] = set()
@@ -49,17 +60,32 @@ class Registry:
     def listed(self) -> list[Alias]:
         """An id gets a row of its own only if it is pinned, or if its model has no other name."""
         count = self.aliases.count
-        return [it for it in self.aliases if not it.is_id or it.pinned or count(it.model) == 1]
+        names = (it for it in self.aliases if not it.kept)
+        return [it for it in names if not it.is_id or it.pinned or count(it.model) == 1]
+
+    def status(self, alias: Alias) -> ModelStatus:
+        status, name = alias.status(), alias.name
+        kept, follow = self.aliases.kept.get(name), self.follows.get(name)
+        if alias.kept or not (kept or follow):
+            return status
+        following = follow.status(self.aliases.holder(name)) if follow else None
+        return replace(status, previous=kept.model.id if kept else None, following=following)
+
+    def is_expected(self, name: str) -> bool:
+        """Whether it has weights, or something is under way that may give it some."""
+        is_fed = name in self.follows or name in self.writers
+        return is_fed or bool(self.lookup(name) or self._pending_for(name))
 
     def live(self, model_id: str) -> Model | None:
         return next((m for m in self.aliases.models_with_id(model_id) if m.state != "failed"), None)
 
     def is_movable(self, model: Model) -> bool:
-        """Whether it is ready, idle and unpinned."""
+        """Whether it is ready, idle, unpinned, and not the version that a followed name serves."""
         aliases = self.aliases.of(model)
         if not aliases or not model.allocation or any(alias.pinned for alias in aliases):
             return False
-        return not model.allocation.in_use
+        is_followed = any(it.name in self.follows and not it.kept for it in aliases)
+        return not (is_followed or model.allocation.in_use)
 
     def stale_copies(self, model: Model) -> list[Model]:
         """The models of the same files and options, from before the refresh that it follows."""
@@ -70,16 +96,28 @@ class Registry:
 
     def find(self, name: str) -> Alias:
         """By name or by id: the ready alias if there is one, or else the latest."""
-        return max(self._require(name), key=lambda it: (it.model.state == "ready", it.order))
+        found = self._require(name)
+        return max(found, key=lambda it: (it.model.state == "ready", not it.kept, it.order))
 
     def latest(self, name: str) -> Alias:
         """By name or by id: the latest request's alias, preferring a model that has not failed."""
         alive = self.live(name)
-        return max(self._require(name), key=lambda it: (it.model is alive, it.order))
+        return max(self._require(name), key=lambda it: (it.model is alive, not it.kept, it.order))
+
+    async def when_admitted(self, name: str) -> Alias:
+        """As `find`, once a load that is under way for the name has read its headers."""
+        while (follow := self.follows.get(name)) and not self.aliases.holder(name):
+            if follow.tried.is_set():
+                if follow.error and not self.lookup(name):
+                    raise error_for(follow.error.code, follow.error.message)
+                break
+            await follow.tried.wait()
+        while (pending := self._pending_for(name)) and not self.lookup(name):
+            await pending[0].ended.wait()
+        return self.find(name)
 
     async def when_ready(self, name: str) -> Alias:
-        while (pending := self._pending_for(name)) and not self._lookup(name):
-            await pending[0].ended.wait()
+        await self.when_admitted(name)
         while (alias := self.find(name)).model.state != "ready":
             await alias.ended.wait()
             if not self.outlives_alias(name, alias):
@@ -120,16 +158,27 @@ class Registry:
         return next((model.id for model in later if model.state == "ready"), None)
 
     def require_nameable(self, request: PendingRequest, model_id: str) -> None:
-        if request.name != model_id and self.aliases.models_with_id(request.name):
-            raise OptionError(f"{quote(request.name)} is another model's id; choose another name")
+        self.require_not_id(request.name, model_id)
         if request.overtaken_by not in (None, model_id):
             raise ConflictError(
                 f"a later request has given {quote(request.name)} to the model "
                 f"{request.overtaken_by}; load again to take the name back"
             )
 
-    def add_alias(self, model: Model, name: str, order: int, pin: bool | None = None) -> Alias:
-        """Give a model a name. Without `pin`, the name stays pinned or unpinned as it was."""
+    def require_not_id(self, name: str | None, own_id: str | None = None) -> None:
+        if name != own_id and self.aliases.models_with_id(name):
+            raise OptionError(f"{quote(name)} is another model's id; choose another name")
+
+    def add_alias(
+        self,
+        model: Model,
+        name: str,
+        order: int,
+        pin: bool | None = None,
+        cause: str = "load",
+        files: Files | None = None,
+    ) -> Alias:
+        """Give a model a name. Without `pin` or `files`, the name keeps what it has of them."""
         same_name = self.aliases.named(name)
         alias = next((alias for alias in same_name if alias.model is model), None)
         if alias is None:
@@ -138,7 +187,11 @@ class Registry:
                 self.aliases.count(model) or self.stale_copies(model)
             )
             self.aliases.add(alias)
-        alias.order = max(alias.order, order)
+        if order >= alias.order:
+            alias.order, alias.cause = order, cause
+        if files and files is not alias.files:
+            self._take_files(alias)
+            self.give_files(alias, files)
         alias.pinned = any(it.pinned for it in same_name) if pin is None else pin
         model.used_unnamed |= alias.is_id
         model.last_used = time.monotonic()
@@ -153,6 +206,31 @@ class Registry:
         alias.model.used_unnamed |= alias.is_id
         alias.ended.set()
         self.aliases.add(alias)
+        if not (alias.is_id or alias.kept):
+            self.history.record(alias)
+
+    def give_files(self, alias: Alias, files: Files | None) -> None:
+        """The budget counts them already, and does until their last name lets go of them."""
+        old, alias.files = alias.files, files
+        if files:
+            files.owners += 1
+        if old:
+            old.owners -= 1
+            if not old.owners:
+                self.budget.release(old.allocation)
+        self.save()
+
+    def drop_previous(self, name: str) -> None:
+        if kept := self.aliases.kept.get(name):
+            self._remove([kept], "replaced")
+
+    def stop_following(self, name: str) -> None:
+        if follow := self.follows.pop(name, None):
+            follow.tried.set()
+            if follow.task:
+                follow.task.cancel()
+            event("following_ended", name=name, source=follow.request.redacted)
+            self.save()
 
     def unpin(self, aliases: list[Alias]) -> None:
         for alias in aliases:
@@ -164,7 +242,8 @@ class Registry:
         stale = [alias for it in self.stale_copies(model) for alias in self.aliases.of(it)]
         waiting = [alias for alias in stale if not alias.ended.is_set()]
         for alias in stale:
-            self._inherit(model, alias)
+            if not alias.kept:
+                self._inherit(model, alias)
         model.stats = model.loading.progress.stats(done=True)
         model.allocation, model.loading = model.loading.allocation, None
         model.last_used = time.monotonic()
@@ -189,6 +268,7 @@ class Registry:
         model.error, model.loading = error, None
         for alias in self.aliases.of(model):
             alias.ended.set()
+            self._take_files(alias)
         self._remove([alias for alias in self.aliases.of(model) if not alias.polled])
         self._remove([it for it in self.aliases if it.model.error][:-_FAILURES_KEPT])
 
@@ -202,7 +282,10 @@ class Registry:
 
     def evict(self, models: Iterable[Model]) -> None:
         """All lose their names now. They are logged and freed in batches, to let probes in."""
-        lost = list(self._unname([it for model in models for it in self.aliases.of(model)]).items())
+        aliases = [it for model in models for it in self.aliases.of(model)]
+        previous = filter(None, (self.aliases.kept.get(it.name) for it in aliases))
+        lost = list(self._unname(list(dict.fromkeys([*aliases, *previous]))).items())
+        self.history.prune(self.aliases.names, len(self.aliases.names))
 
         def free_batch(start: int) -> None:
             for model, names in lost[start : start + _EVICTED_AT_ONCE]:
@@ -215,19 +298,27 @@ class Registry:
 
         free_batch(0)
         if len(lost) > _EVICTED_AT_ONCE:
-            self._await_when_freeing(asyncio.create_task(free_the_rest()))
+            self.await_when_freeing(asyncio.create_task(free_the_rest()))
 
     async def unload(self, name: str, *, force: bool = False) -> Alias | None:
         """Remove a name, or all the names of an id. Returns once the memory is freed."""
-        pending = self._pending_for(name)
-        aliases = self._lookup(name) if pending else self._require(name)
+        pending, followed = self._pending_for(name), name in self.follows
+        is_known = pending or followed or self.history.of(name)
+        aliases = self.lookup(name) if is_known else self._require(name)
         shown = self.find(name) if aliases else None
         if not force:
             self._require_unused(name, aliases)
+        held = [it.name for it in aliases if it is self.aliases.holder(it.name)]
         self._remove(aliases)
+        for gone in {name, *held, *(it.name for it in aliases if not self.aliases.named(it.name))}:
+            self.stop_following(gone)
+            self.drop_previous(gone)
+            self.history.entries.pop(gone, None)
         for request in pending:
             self._cancel(request.task)
         await self.wait_until_freed()
+        if not (aliases or pending or followed):  # Only the history of an evicted name was left.
+            self._require(name)
         return shown
 
     async def wait_until_freed(self) -> None:
@@ -264,7 +355,7 @@ class Registry:
                 f"the model {name} is pinned as {quote_all(pinned)}; unload it by that name, "
                 "or force it"
             )
-        for model, count in Counter(alias.model for alias in aliases).items():
+        for model, count in Counter(it.model for it in aliases if not it.kept).items():
             if model.clients and count == self.aliases.count(model):
                 raise ConflictError(
                     f"{quote(name)} has {model.clients} attached clients; let them drop their "
@@ -274,12 +365,12 @@ class Registry:
     def _pending_for(self, name: str) -> list[PendingRequest]:
         return [request for request in self.pending_requests if request.name == name]
 
-    def _lookup(self, name: str) -> list[Alias]:
+    def lookup(self, name: str) -> list[Alias]:
         by_id = [it for model in self.aliases.models_with_id(name) for it in self.aliases.of(model)]
         return by_id or self.aliases.named(name)
 
     def _require(self, name: str) -> list[Alias]:
-        if aliases := self._lookup(name):
+        if aliases := self.lookup(name):
             return aliases
         raise UnknownModelError(f"no model is called {quote(name)}; see `streamer ls`")
 
@@ -288,7 +379,7 @@ class Registry:
         name = model.id if stale.is_id else stale.name
         heir = next((it for it in self.aliases.named(name) if it.model is model), None)
         if heir is None:
-            heir = self.add_alias(model, name, stale.order, stale.pinned)
+            heir = self.add_alias(model, name, stale.order, stale.pinned, stale.cause)
         heir.order = max(heir.order, stale.order)
         heir.pinned |= stale.pinned and stale.is_id
         heir.temporary &= stale.temporary
@@ -296,10 +387,11 @@ class Registry:
     def _drop_if_temporary(self, alias: Alias) -> None:
         is_spare = alias.temporary and not alias.pinned and self.aliases.count(alias.model) > 1
         if is_spare and alias in self.aliases.named(alias.name):
-            self.aliases.remove(alias)
+            self._unname([alias])
 
     def _take_name(self, alias: Alias, *, is_new: bool = False) -> None:
         """`is_new` if no other line of the log will say that its model has this name."""
+        moved = not alias.ended.is_set()
         alias.ended.set()
         same_name = self.aliases.named(alias.name)
         others = [it for it in same_name if it is not alias]
@@ -313,7 +405,28 @@ class Registry:
             return self._remove([*losers, alias], "replaced")
         if holder or (is_new and not alias.is_id):
             log_move(alias.name, holder.model.id if holder else None, alias.model.id)
-        self._remove([*losers, holder] if holder else losers, "replaced")
+        if alias.is_id:
+            return self._remove([*losers, holder] if holder else losers, "replaced")
+        self.history.record(alias)
+        self._override_following(alias, holder)
+        if holder:
+            self.drop_previous(alias.name)
+            if self.history.keeps_previous(alias.name):
+                self.aliases.keep(holder)
+            else:
+                losers.append(holder)
+        self._remove(losers, "replaced")
+        for notify in self.watchers.get(alias.name, ()) if moved else ():
+            notify(self.status(alias))
+
+    def _override_following(self, alias: Alias, holder: Alias | None) -> None:
+        """A rollback makes a name skip the newest version. Another request ends its following."""
+        follow = self.follows.get(alias.name)
+        if follow is None or follow.order >= alias.order:
+            return
+        if alias.cause != "rollback":
+            return self.stop_following(alias.name)
+        follow.order, follow.skipped = alias.order, follow.newest or follow.held(holder)
 
     def _remove(self, aliases: list[Alias], why: str = "unloaded") -> None:
         for model, lost in self._unname(aliases).items():
@@ -325,13 +438,19 @@ class Registry:
             self.aliases.remove(alias)
             alias.cancelled = not alias.ended.is_set()
             alias.ended.set()
+            self._take_files(alias)
             names.setdefault(alias.model, []).append(alias.name)
         self.save()
         return names
 
+    def _take_files(self, alias: Alias) -> None:
+        self.give_files(alias, None)
+        if alias.reading:
+            alias.reading.cancel()
+
     def _let_go(self, model: Model, lost: list[str], why: str) -> None:
         """Log the names that a model has lost, and free it if they were its last."""
-        if self.aliases.count(model):
+        if self.aliases.of(model):
             for name in lost if why == "unloaded" and model.allocation else ():
                 log_move(name, model.id, None)
         elif model.allocation is not None:
@@ -342,9 +461,9 @@ class Registry:
 
     def _cancel(self, task: asyncio.Task[None]) -> None:
         task.cancel()
-        self._await_when_freeing(task)
+        self.await_when_freeing(task)
 
-    def _await_when_freeing(self, task: asyncio.Task[None]) -> None:
+    def await_when_freeing(self, task: asyncio.Task[None]) -> None:
         self._freeing_tasks.add(task)
         task.add_done_callback(self._freeing_tasks.discard)
 

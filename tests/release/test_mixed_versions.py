@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import streamer
+from tests.rigs.daemons import files_of
 from tests.rigs.tensors import (
     assert_identical,
     cast,
@@ -119,6 +120,16 @@ def test_new_client_uses_an_old_daemon(daemons, model, tmp_path, monkeypatch):
     attached, via = torch.load(output)
     assert_identical(attached, model)
     assert_identical(via, cast(model, torch.float16))
+
+
+def test_new_client_is_told_what_an_old_daemon_cannot_do(daemons, sources):
+    client = streamer.Client(daemons["old"].url)
+    status = client.load(f"{sources['file']}/model.pt", name="m", follow=False, code=False)
+    assert (status.version, status.following, files_of(client, "m")) == (None, None, None)
+    for call in (client.history, client.rollback, lambda name: next(client.watch(name))):
+        with pytest.raises(streamer.DaemonError, match="upgrade the daemon"):
+            call("m")
+    client.unload("m")
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Files, a disk cache and a state folder, as the release wrote them, open whole."""
 
+import json
 import shutil
 
 import pytest
 import torch
 
 import streamer
+from tests.rigs.daemons import files_of
 from tests.rigs.tensors import assert_identical, cast, random_tensor, small_model
 
 METADATA = {"format": "pt", "licence": "MIT"}
@@ -143,6 +145,14 @@ def test_new_daemon_adopts_the_state_folder(versions, stored, model, tmp_path):
             assert_identical(client.attach(name), expected)
         views = client.attach("team/views")
         assert views["tied"].data_ptr() == views["layers.0.weight"].data_ptr()
+
+        # A migrated name has a history and no files, and can be moved and rolled back.
+        assert json.loads((state / "models.json").read_text())["version"] == 2
+        assert [it.id for it in client.history("plain")] == [before["plain"]["id"]]
+        assert files_of(client, "plain") is None
+        client.alias("plain", "half")
+        client.rollback("plain")
+        assert listing(daemon) == before
 
 
 def listing(daemon):

@@ -7,9 +7,12 @@ import sys
 from contextlib import contextmanager
 
 import psutil
+import safetensors.torch
 import torch
 
 import streamer
+from streamer.resolve.folder import FolderFiles
+from streamer.runtime.bridge import run_blocking
 from tests.rigs.processes import ROOT, wait_until
 from tests.rigs.tensors import random_tensor, write
 
@@ -89,3 +92,40 @@ def settled_footprint(daemon):
     process = psutil.Process(daemon.process.pid)
     wait_until(lambda: all(it.status == "LISTEN" for it in process.net_connections("tcp")))
     return footprint(daemon)
+
+
+def weights_of(daemon, name):
+    """A resident model's tensors, with no lease that could keep it from being freed."""
+    status, body = daemon.call("GET", f"/models/{name}/model.safetensors")
+    assert status == 200, body
+    return safetensors.torch.load(body)
+
+
+def files_of(client, name):
+    """A name's small files by path, without the headers that stand for its weights."""
+    _, data = run_blocking(client._async._files(name))
+    folder = data and FolderFiles.decode(data)
+    return data and {path: it for path, it in folder.files.items() if path not in folder.pins}
+
+
+def write_model(folder, seed, mebibytes=1, **files):
+    """A folder with weights and a config that depend on `seed`. Returns the tensors."""
+    tensors = {"w": random_tensor((mebibytes * MiB,), torch.uint8, seed)}
+    write(tensors, folder / "model.safetensors")
+    for name, data in (config_of(seed) | files).items():
+        (folder / name).write_bytes(data)
+    return tensors
+
+
+def config_of(seed):
+    return {"config.json": json.dumps({"seed": seed}).encode()}
+
+
+def metric(daemon, sample):
+    lines = daemon.call("GET", "/metrics")[1].decode().splitlines()
+    return next(float(line.split()[-1]) for line in lines if line.startswith(f"{sample} "))
+
+
+def kill(daemon):
+    daemon.process.kill()
+    daemon.process.wait()

@@ -210,7 +210,7 @@ async def test_a_whole_record_is_adopted(tmp_path):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda listing: listing.update(version=2),
+        lambda listing: listing.update(version=3),
         lambda listing: listing.update(boot="an earlier one"),
         lambda listing: listing["models"][0].update(facts={}),
         lambda listing: json.dumps(listing)[:-9],

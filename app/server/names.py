@@ -1,0 +1,76 @@
+"""The routes that move names, and that tell what a name has and has had."""
+
+import os
+from dataclasses import asdict
+from functools import partial
+
+from fastapi import FastAPI, Response
+
+from streamer.protocol.daemon_api import MODEL_ID
+from streamer.protocol.status import ModelStatus, Move, status_to_json
+
+from ..loading.moves import give_alias, require_history, resident, roll_back
+from ..peers.sending import off_loop
+from ..schema import AliasRequest, RollbackRequest
+from .events import EventStream, moves_of
+from .replies import JsonReply
+from .services import Services
+
+
+class Encoded(Response):
+    media_type = "application/octet-stream"
+
+
+def add_name_routes(app: FastAPI, services: Services) -> None:
+    registry = services.registry
+
+    @app.post("/alias", response_model=ModelStatus)
+    async def alias(request: AliasRequest) -> JsonReply:
+        """Point a name at the weights and files of another name or of an id, in one step."""
+        moved = await give_alias(services.loader, request)
+        return JsonReply(status_to_json(registry.status(moved)))
+
+    @app.post("/rollback", response_model=ModelStatus)
+    async def rollback(request: RollbackRequest) -> JsonReply:
+        """Give a name exactly the weights that it had before, or fail."""
+        moved = await roll_back(services.loader, request.name)
+        return JsonReply(status_to_json(registry.status(moved)))
+
+    @app.get("/history/{name:path}", response_model=list[Move])
+    async def history(name: str) -> JsonReply:
+        """The weights that a name has had, the oldest first."""
+        moves = (
+            Move(
+                id=it.info.id,
+                source=it.info.source,
+                version=it.info.version,
+                cause=it.cause,
+                time=it.time,
+                resident=resident(registry, it) is not None,
+            )
+            for it in require_history(registry, name)
+        )
+        return JsonReply(list(map(asdict, moves)))
+
+    # It never ends, which tools that try each route of the schema would not survive.
+    @app.get("/watch/{name:path}", include_in_schema=False)
+    async def watch(name: str) -> EventStream:
+        require_history(registry, name)
+        return EventStream(moves_of(services, name))
+
+    @app.get("/files/{name:path}", response_class=Encoded, status_code=200)
+    async def files(name: str) -> Encoded:
+        """A name's small files, in the SDK's own encoding. Empty if it has none."""
+        while True:
+            await (alias := await registry.when_admitted(name)).wait_for_files()
+            if alias in registry.aliases:
+                break
+        if error := alias.error:
+            raise error
+        # An id has the files of its model's latest name.
+        others = registry.aliases.of(alias.model) if name == alias.model.id else []
+        found, body = alias.files or next((it.files for it in others if it.files), None), b""
+        if found:
+            with registry.budget.using(found.allocation) as segment:
+                body = await off_loop(partial(os.pread, segment.fd, segment.size, 0))
+        return Encoded(body, headers={MODEL_ID: alias.model.id})

@@ -1,0 +1,63 @@
+"""What the daemon knows of a name that follows a channel. `loading/following.py` drives it."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from streamer.protocol.status import Failure, Following, ModelStatus
+
+from ..schema import LoadRequest
+from .model import Alias, ModelInfo
+
+Published = tuple[int, str | None]
+"""A version's number, and the id of its channel."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Follow:
+    name: str
+    request: LoadRequest
+    order: int
+    """That of all its loads, so that any later request for the name wins over them."""
+    flagged: bool = False
+    """It comes from `--follow`, and so outlives a restart only if the flag does."""
+    newest: Published | None = None
+    skipped: Published | None = None
+    """The newest version at the time of a rollback, which is not to be loaded again."""
+    error: Failure | None = None
+    task: asyncio.Task[None] | None = None
+    tried: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once a first version has loaded or failed, or the following has ended."""
+
+    def held(self, holder: Alias | None) -> Published | None:
+        """What the name holds of this channel."""
+        info: ModelInfo | None = holder.model.info if holder else None
+        if info is None or info.version is None or info.origin != self.request.origin:
+            return None
+        return info.version, info.channel_id
+
+    def status(self, holder: Alias | None) -> Following:
+        newest, channel_id = self.newest or (0, None)
+        held, held_from = self.held(holder) or (0, None)
+        return Following(
+            channel=self.request.summary,
+            newest=newest or None,
+            behind=max(0, newest - held) if channel_id == held_from else newest,
+            rolled_back=self.skipped is not None,
+            error=self.error,
+        )
+
+    def waiting_status(self) -> ModelStatus:
+        """The record of a name that has no weights yet, and so no id."""
+        return ModelStatus(
+            id="",
+            name=self.name,
+            source=self.request.redacted,
+            state="loading",
+            device=self.request.device,
+            tier="host",
+            bytes=0,
+            tensors=0,
+            clients=0,
+            waiting_for="a first version from its channel",
+            following=self.status(None),
+        )
