@@ -223,3 +223,21 @@ def test_each_figure_is_explained(page, daemon, client, origin, sized, tmp_path)
     assert page.locator(".shared").all_inner_texts() == ["", "same memory as first", ""]
     assert page.locator(".stored").all_inner_texts() == ["cast from 4.0 MiB"] * 2 + [""]
     assert re.fullmatch(r"[1-9]\d* kB/s", page.locator(".rate").last.inner_text())
+
+
+def test_moves_versions_and_a_channel_that_fails(page, daemon, client, origin, tensors):
+    with streamer.Publisher(origin.root / "channel") as publisher:
+        publisher.publish(tensors)
+        first = client.load(f"{origin.url}/channel", name=MARKUP, follow=True)
+        page.goto(daemon.url)
+        shows(page, "#following", "up to date, at version 1")
+        publisher.publish({name: torch.zeros_like(it) for name, it in tensors.items()})
+    shows(page, ".state", "ready, version 2")
+    shows(page, ".previous", f"keeps {first.id} for a rollback")
+    shows(page, "#host .parts", "kept for rollbacks")
+    client.rollback(MARKUP)
+    shows(page, "#moves li", f"{MARKUP}rollback to {first.id}, version 1")
+    shows(page, "#following", "1 version behind version 2; rolled back")
+    origin.meddle = lambda answer: answer.refuse(403)
+    shows(page, "#following", "was denied")
+    assert page.locator("img, b").count() == 0
