@@ -13,6 +13,8 @@ from ..logs import as_text
 from . import doctor
 from .checkpoints import bench, convert, folder, inspect, verify
 from .daemon import alias, history, load, ls, rollback, serve, unload, watch
+from .download import download
+from .run import run
 from .variables import unknown_variables
 
 cli = typer.Typer(
@@ -21,9 +23,9 @@ cli = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, such as keys.
 )
-for command in (serve, load, ls, unload, alias, history, rollback, watch):
+for command in (run, serve, load, ls, unload, alias, history, rollback, watch):
     cli.command()(command)
-for command in (inspect, verify, convert, folder, bench, doctor.doctor):
+for command in (inspect, verify, convert, folder, download, bench, doctor.doctor):
     cli.command()(command)
 
 

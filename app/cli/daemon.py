@@ -84,7 +84,9 @@ def load(
     refresh: Annotated[
         bool, flag("REFRESH", "Read the origin again, whatever is held.", "--refresh")
     ] = False,
-    version: Annotated[int | None, Option(help="Of a channel.", show_default="the newest")] = None,
+    version: Annotated[
+        int | None, flag("CHANNEL_VERSION", "Of a channel.", show_default="the newest")
+    ] = None,
     follow: Annotated[
         bool, Option("--follow", help="Keep --name on the channel's newest version.")
     ] = False,
