@@ -1,6 +1,5 @@
 """What a checkpoint holds, from its headers alone."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from streamer.config import Config, parse_config
 from streamer.dtypes import DType
 from streamer.formats.index import Index, TensorEntry
 from streamer.planning.selection import select
+from streamer.resolve.folder_files import identity_of
 from streamer.resolve.resolver import resolve
 from streamer.resolve.stand_ins import held_id
 from streamer.runtime.bridge import run_blocking
@@ -112,12 +112,5 @@ def describe(
         metadata=index.metadata,
         bytes=sum(storage[-1] for storage in storages),
         version=index.version,
-        identity=_identity(index),
+        identity=held_id(index) if index.format == "resident" else identity_of(index),
     )
-
-
-def _identity(index: Index) -> str:
-    if index.format == "resident":
-        return held_id(index)
-    files = [(it.size, it.version, hashlib.sha256(it.head).hexdigest()) for it in index.files]
-    return hashlib.sha256(ascii(files).encode()).hexdigest()[:24]

@@ -115,6 +115,7 @@ async def gather_folder(
     require_config(files.name, files.files)
     # One path never stands now for one model of a folder, and now for another.
     choices = [redact(holder.url or "")] if place and holder else [*files.chosen]
+    choices += map(unsigned, sources if files.joined and sources[1:] else ())
     folder = root / _folder_name(files, sources[0], choices + [str(version)] * bool(version))
     await job.run(write_folder, folder, files if code else files.without_code(), holder)
     return folder

@@ -24,13 +24,23 @@ from streamer.spec import LoadSpec
 from streamer.units import MiB
 from streamer.urls import scheme_of
 
-from .channels import newest_version, resolve_update
-from .folder_files import CONFIGS, LARGEST_BYTES, Pin, digest, is_model, is_plain_path, public
+from .channels import newest_version
+from .folder_files import (
+    CONFIGS,
+    LARGEST_BYTES,
+    WHOLE_MODEL,
+    Pin,
+    digest,
+    is_model,
+    is_plain_path,
+    public,
+)
 from .folder_files import FolderFiles as FolderFiles
 from .listing import MOST_FILES, USUAL_NAMES, folder_of, list_tree, named_by
 from .markers import Holder as Holder
 from .markers import read_contents
 from .markers import write_folder as write_folder
+from .resolver import resolve
 from .stand_ins import SCHEME, StandInLocation, find_stand_ins
 
 if TYPE_CHECKING:
@@ -38,7 +48,6 @@ if TYPE_CHECKING:
 
 _SMALL_BYTES = 16 * MiB
 _MAGIC_BYTES = 64
-_WHOLE_MODEL = "model.safetensors"
 _DEEPEST = 3
 _CONCURRENCY = 32
 _MOST_FETCHES = 4
@@ -71,32 +80,40 @@ async def fetch_folder(
     casts. A failure stops `job`, so give a child of it where the weights are to load anyway.
     """
     indexes = [index] if isinstance(index, Index) else index or []
+    # A daemon that is published to gives its own name for the source.
+    is_upload = indexes and indexes[0].side_files and scheme_of(sources[0]) == SCHEME
+    place = None if is_upload else (await find_stand_ins(job, sources[:1], via))[0]
+    if not indexes and (sources[1:] or (version and not place)):
+        indexes = [await resolve(job, sources, LoadSpec(version=version), headers_only=True)]
     loaded = {file.name: file for each in indexes for file in each.files}
-    is_version = bool(indexes and indexes[0].side_files)
-    is_named = scheme_of(sources[0]) == SCHEME  # A daemon that is published to gives its own name.
-    if not (is_version and is_named) and (place := (await find_stand_ins(job, sources, via))[0]):
-        files = await job.run(_of_stand_in, place)
-        here = place.stand_in.local_names
+    if indexes and indexes[0].side_files and not place:
+        sides = await job.run(indexes[0].side_files)
+        files = FolderFiles(name=public(sources[0]), files=sides, pins={}, origins={})
+        paths = dict.fromkeys(loaded, "")
+    elif place:
+        files, here = await job.run(_of_stand_in, place), place.stand_in.local_names
         paths = {name: _path_in(place.folder.name, here.get(name, name)) for name in loaded}
-    elif is_version:
-        files = await job.run(_of_version, sources[0], indexes[0])
-        paths = dict.fromkeys(loaded, _WHOLE_MODEL)
+        if files.joined and not sources[1:]:
+            paths = {name: path or WHOLE_MODEL for name, path in paths.items()}
     else:
         try:
-            if version is None:
-                files, paths = await _of_store(job, sources, loaded, code)
-        except (NotFoundError, DeniedError) as error:
-            if indexes or job.stopped:
+            files, paths = await _of_store(job, sources, loaded, code)
+        except (NotFoundError, DeniedError):
+            if indexes or job.stopped or not (version := await _newest(job, sources[0])):
                 raise
-            try:
-                version = (await newest_version(job, sources[0])).version
-            except (NotFoundError, DeniedError):
-                raise error from None
-        if version is not None:
-            published = await resolve_update(job, sources[0], LoadSpec(version=version))
-            files = await job.run(_of_version, sources[0], published)
+            return await fetch_folder(job, sources, code=code, version=version)
+    if not all(paths.values()) and (sources[1:] or not place):
+        files = await job.run(files.joining, sources, indexes[0])
+        paths = dict.fromkeys(paths, WHOLE_MODEL)
     files = files if code else files.without_code()
     return await job.run(_with_load, files, indexes, held, paths) if indexes else files
+
+
+async def _newest(job: Job, source: str) -> int | None:
+    """`None` if it is no channel."""
+    with suppress(NotFoundError, DeniedError):
+        return (await newest_version(job, source)).version
+    return None
 
 
 def require_config(folder: str, names: Collection[str]) -> None:
@@ -128,24 +145,6 @@ def _with_load(
     return replace(files, held=tensors, cast=cast, partial=partial, metadata=metadata)
 
 
-def _of_version(channel: str, index: Index) -> FolderFiles:
-    """A published version has no files of weights of its own, so it gets one header."""
-    assert index.side_files is not None
-    text = header.encode([entry[:3] for entry in index.entries], {})[0]
-    head = bytes(header.framed(text, len(text) + -len(text) % 8))
-    size = len(head) + sum(entry.nbytes for entry in index.entries)
-    pin = Pin(size, index.channel_id, digest(head), digest(head))
-    sides = {path: data for path, data in index.side_files().items() if is_plain_path(path)}
-    return FolderFiles(
-        name=public(channel),
-        source=public(channel),
-        files=sides | {_WHOLE_MODEL: head},
-        pins={_WHOLE_MODEL: pin},
-        origins={"": channel},
-        version=index.version,
-    )
-
-
 def _of_stand_in(place: StandInLocation) -> FolderFiles:
     stand_in = place.stand_in
     files = stand_in.files
@@ -161,16 +160,13 @@ async def _of_store(
     first = await job.run(locator.locate, sources[0])
     folder = await job.run(first.parent if first.name in pinned else partial(folder_of, first))
     paths = {name: _path_in(folder.name, name) for name in pinned}
-    named = dict[str, Location]()
-    for number, source in enumerate(sources if folder is not first else ()):
-        location = await job.run(locator.locate, source)
-        path = _path_in(folder.name, location.name)
-        paths[location.name] = path or f"part-{number}/{posixpath.basename(location.name)}"
-        named[paths[location.name]] = location
-    if outside := [name for name, path in paths.items() if not path]:
-        raise NotFoundError(f"{outside[0]} lies outside {folder.name}; name one model's folder")
+    locations = [await job.run(locator.locate, it) for it in sources if folder is not first]
+    named = {_path_in(folder.name, it.name): it for it in locations}
+    if "" in named or "" in paths.values() or (sources[1:] and not named):
+        named, paths = {}, dict.fromkeys(paths, "")  # The folder is not all that is loaded.
+    loaded = {paths[name]: file for name, file in pinned.items() if paths[name]}
     for _ in range(_MOST_FETCHES):
-        fetch = _Fetch(job, folder, code, named, {paths[name]: it for name, it in pinned.items()})
+        fetch = _Fetch(job, folder, code, named, loaded)
         if await fetch.run():
             break
     else:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from streamer.dtypes import CASTABLE, DTYPES, DType, after_cast
 from streamer.errors import FormatError
+from streamer.formats.index import Index
 from streamer.formats.safetensors import checksums, header, reader
 from streamer.sources import layouts
 from streamer.units import MiB
@@ -20,6 +21,7 @@ from .manifests import stays_inside
 T = TypeVar("T")
 
 FORMAT = 1
+WHOLE_MODEL = "model.safetensors"
 LARGEST_BYTES = 256 * MiB
 MARKERS = MARKER, SECRETS = ".streamer-folder.json", ".streamer-secrets.json"
 CONFIGS = ("config.json", "params.json", "adapter_config.json", "model_index.json", "modules.json")
@@ -58,8 +60,10 @@ class FolderFiles:
     partial: bool = False
     """The load left tensors out."""
     metadata: dict[str, str] = field(default_factory=dict)
+    joined: bool = False
+    """One header stands for all the tensors, and `origins` are the sources that give them."""
     version: int | None = None
-    """Set if the origin is a channel. The channel's id is then the `version` of the one pin."""
+    """Which of a channel's versions those are."""
 
     @property
     def nbytes(self) -> int:
@@ -100,6 +104,7 @@ class FolderFiles:
             cast=facts["cast"] and DTYPES[facts["cast"]].name,
             partial=bool(facts["partial"]),
             metadata=dict(facts["metadata"]),
+            joined=bool(facts["joined"]),
             version=facts["version"] and int(facts["version"]),
         )
 
@@ -140,6 +145,27 @@ class FolderFiles:
     def without_code(self) -> Self:
         return self._with({path: it for path, it in self.files.items() if not path.endswith(".py")})
 
+    def joining(self, sources: Sequence[str], index: Index) -> Self:
+        """With one header for weights that are no files of this folder, such as a channel's."""
+        tensors = [entry[:3] for entry in index.entries if not header.refusal(*entry[:3])]
+        head = _framed(tensors, {})
+        size = len(head) + sum(entry.nbytes for entry in index.entries)
+        sides = {
+            path: data
+            for path, data in self.files.items()
+            if is_plain_path(path) and (path not in self.pins or self._is_addition(path))
+        }
+        return replace(
+            self,
+            source=public(sources[0]),
+            files=sides | {WHOLE_MODEL: head},
+            pins={WHOLE_MODEL: Pin(size, identity_of(index), digest(head), digest(head))},
+            origins={str(number or ""): source for number, source in enumerate(sources)},
+            chosen=(),
+            joined=True,
+            version=index.version,
+        )
+
     def within(self, subfolder: str) -> Self:
         if not subfolder:
             return self
@@ -159,13 +185,11 @@ class FolderFiles:
 
     def standing_for(self, chosen: Sequence[str], needed: Collection[str]) -> Self:
         """Without the other models at its top, since engines read every header that is there."""
-
-        def is_rival(path: str) -> bool:
-            if "/" in path or path not in self.pins or path in needed:
-                return False
-            return len(self.files[path]) != self.pins[path].size or is_model(path)
-
-        files = {path: data for path, data in self.files.items() if not is_rival(path)}
+        files = {
+            path: data
+            for path, data in self.files.items()
+            if "/" in path or path not in self.pins or path in needed or self._is_addition(path)
+        }
         return replace(self._with(files), chosen=tuple(chosen))
 
     def as_held(self) -> Self:
@@ -190,6 +214,10 @@ class FolderFiles:
         described = replace(self._with(files), held=held, cast=None, partial=False)
         return described.standing_for(chosen, held)
 
+    def _is_addition(self, path: str) -> bool:
+        """Whether weights are here whole, and are not those of the model itself."""
+        return len(self.files[path]) == self.pins[path].size and ("/" in path or not is_model(path))
+
     def _with(self, files: Mapping[str, bytes]) -> Self:
         pins = {
             path: pin if files[path] is self.files[path] else pin._replace(kept=digest(files[path]))
@@ -201,6 +229,11 @@ class FolderFiles:
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+def identity_of(index: Index) -> str:
+    """A digest of the versions of its files."""
+    return digest(ascii([(it.size, it.version, digest(it.head)) for it in index.files]).encode())
 
 
 def public(source: str) -> str:
@@ -239,6 +272,10 @@ def _header_of(data: bytes, names: Collection[str], cast: DType | None) -> bytes
                 it["shape"][-1] //= 2
             dtype = after_cast(DTYPES[header.TORCH_NAMES[it["dtype"]]], cast)
             tensors.append((name, dtype, tuple(it["shape"])))
+    return _framed(tensors, metadata)
+
+
+def _framed(tensors: Sequence[header.Description], metadata: Mapping[str, str]) -> bytes:
     text = header.encode(tensors, metadata)[0]
     return bytes(header.framed(text, len(text) + -len(text) % 8))
 

@@ -20,6 +20,7 @@ from streamer.spec import LoadSpec
 from streamer.urls import redact
 
 from .discover import File, Found, OpenFile, discover, explain_no_weights
+from .folder_files import WHOLE_MODEL, identity_of
 from .leftovers import find_leftovers, warn_of_leftovers
 from .manifests import is_shard_index, read_shard_index, stays_inside
 from .ranks import require_whole_tensors
@@ -76,6 +77,15 @@ async def index_sources(
     parts, left = await follow_stand_ins(list(filter(None, places)), spec, via, headers_only)
     if any(place.stand_in.holder and place.stand_in.holder.verify for place in left):
         spec = replace(spec, verify=True)
+    for place in [
+        it for it in left if it.stand_in.files.joined and await job.run(it.is_whole_model)
+    ]:
+        files = place.stand_in.files
+        origins, pinned = list(files.origins.values()), replace(spec, version=files.version)
+        parts.append(await index_sources(job, origins, pinned, headers_only=headers_only))
+        if identity_of(parts[-1]) != files.pins[WHOLE_MODEL].version:
+            raise place.stand_in.outdated(files.source)
+        left.remove(place)
     if plain or left:
         spec = spec if plain else replace(spec, version=None)
         parts += await _index_files(job, plain, left, spec, headers_only)

@@ -34,9 +34,8 @@ from streamer.sources.memory import MemoryLocation
 from streamer.spec import LoadSpec
 from streamer.urls import scheme_of
 
-from .channels import resolve_update
 from .discover import discover
-from .folder_files import LARGEST_BYTES, MARKER, MARKERS, FolderFiles, digest
+from .folder_files import LARGEST_BYTES, MARKER, MARKERS, WHOLE_MODEL, FolderFiles, digest
 from .held import index_held
 from .markers import Holder, read_marker
 
@@ -66,6 +65,13 @@ class StandIn:
     def path_of(self, name: str) -> str:
         return name.removeprefix(self.root.name.rstrip("/")).strip("/")
 
+    def outdated(self, name: str) -> IntegrityError:
+        return IntegrityError(
+            f"{name} is no longer the version that {self.root.name} stands for; make that folder "
+            "again, and start again from its new config",
+            source=name,
+        )
+
     def is_current(self) -> bool:
         """Whether a folder on the disk still stands for the same version. It blocks."""
         now, then = _marked(self.job, self.root.name), self.files
@@ -91,11 +97,7 @@ class StandIn:
         origin = self.locator.locate(origins.get(path, origins[""]))
         real = (origin if path in origins else origin.child(path)).open()
         if (real.size, real.version, digest(real.head)) != pin[:3]:
-            raise IntegrityError(
-                f"{real.name} is no longer the version that {self.root.name} stands for; make "
-                "that folder again, and start again from its new config",
-                source=real.name,
-            )
+            raise self.outdated(real.name)
         if real.version is None and not self.local_names:
             self.job.warn(
                 f"{real.name} has no version, so only its size and its first bytes show that it is "
@@ -117,6 +119,13 @@ class StandInLocation(Location):
         """Itself, or the folder that it is a file of."""
         is_file = self.path in self.stand_in.files.files or os.path.isfile(self.name)
         return self.parent() if is_file else self
+
+    def is_whole_model(self) -> bool:
+        """Whether it stands for all that the sources of a `joined` folder give. It blocks."""
+        stand_in = self.stand_in
+        if self.path not in ("", WHOLE_MODEL) or not stand_in.files.origins:
+            return False
+        return stand_in.is_intact(WHOLE_MODEL, stand_in.own(WHOLE_MODEL).open())
 
     def open(self) -> Source:
         return self.stand_in.open(self.path)
@@ -211,21 +220,8 @@ async def follow_stand_ins(
                         index = replace(index, unchecked=index.entries)
                     indexes.append(index)
                     paths = [path for path in paths if path not in held]
-        if files.version and files.origins and {"", *files.pins}.intersection(paths):
-            indexes.append(await _published(stand_in.job, files, spec))
-            paths = [path for path in paths if path and path not in files.pins]
         rest += [StandInLocation(stand_in, path) for path in paths]
     return indexes, rest
-
-
-async def _published(job: Job, files: FolderFiles, spec: LoadSpec) -> Index:
-    index = await resolve_update(job, files.origins[""], replace(spec, version=files.version))
-    if any(pin.version != index.channel_id for pin in files.pins.values()):
-        raise IntegrityError(
-            f"the channel {files.name} was made anew, so its version {files.version} is no longer "
-            "the one that this folder stands for; make the folder again"
-        )
-    return index
 
 
 async def _named(

@@ -163,6 +163,21 @@ def test_a_named_file_gets_a_folder_of_its_own(model, url):
     assert streamer.model_folder(f"{url}/config.json") == whole
 
 
+def test_a_list_from_several_folders(url, origin, tensors, tmp_path):
+    write(DENSE, tmp_path / "more/head.safetensors")
+    sources = [url, f"{origin.url}/more/head.safetensors"]
+    folder = streamer.model_folder(sources)
+    assert folder != streamer.model_folder(url) and (folder / "config.json").exists()
+    assert [it.name for it in folder.glob("*.safetensors*")] == ["model.safetensors"]
+    assert_identical(streamer.load(folder), tensors | DENSE)
+    assert_identical(streamer.load(folder / "2_Dense"), DENSE)
+    with streamer.open(sources) as checkpoint:
+        assert streamer.model_folder(checkpoint) == folder
+    write({"linear.weight": -DENSE["linear.weight"]}, tmp_path / "more/head.safetensors")
+    with pytest.raises(streamer.IntegrityError, match="no longer the version"):
+        streamer.load(folder)
+
+
 def test_a_changed_origin_is_an_error(model, url):
     folder = streamer.model_folder(url)
     with streamer.open(folder) as on_folder, streamer.open(url) as on_origin:
