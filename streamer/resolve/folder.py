@@ -1,67 +1,44 @@
 """Fetching one version of a model's folder. Its files are copied, and never run."""
 
 import posixpath
-import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from streamer.errors import DeniedError, FormatError, IntegrityError, NotFoundError, quote
+from streamer.errors import DeniedError, FormatError, IntegrityError, NotFoundError
 from streamer.formats.index import Index
-from streamer.formats.safetensors import header
-from streamer.formats.safetensors import reader as safetensors
 from streamer.protocol.client import DaemonClient
 from streamer.runtime.job import Job
 from streamer.sources import layouts
-from streamer.sources.base import Location, Source, is_web_page
+from streamer.sources.base import Source
 from streamer.sources.cache import Locator
-from streamer.sources.http.source import HttpSource
 from streamer.spec import LoadSpec
-from streamer.units import MiB
 from streamer.urls import scheme_of
 
 from .channels import newest_version
 from .folder_files import (
-    CONFIGS,
-    LARGEST_BYTES,
     WHOLE_MODEL,
-    Pin,
-    digest,
-    is_model,
     is_plain_path,
     public,
 )
 from .folder_files import FolderFiles as FolderFiles
-from .listing import MOST_FILES, USUAL_NAMES, folder_of, list_tree, named_by
+from .listing import folder_of, named_by
 from .markers import Holder as Holder
 from .markers import read_contents
 from .markers import write_folder as write_folder
 from .resolver import resolve
+from .snapshot import Snapshot
+from .snapshot import require_config as require_config
 from .stand_ins import SCHEME, StandInLocation, find_stand_ins
 
 if TYPE_CHECKING:
     from streamer.planning.selection import Target
 
-_SMALL_BYTES = 16 * MiB
-_MAGIC_BYTES = 64
-_DEEPEST = 3
-_CONCURRENCY = 32
 _MOST_FETCHES = 4
-_SIDE_FILE = re.compile(r"\w[\w .+-]*\.(json|txt|jinja|model(\.v\w+)?|spm|tiktoken|codes|vocab)")
-_CODE = re.compile(r"\w[\w.-]*\.py")
-# A subfolder is a part of the model if it has one of these, or weights.
-_PART = re.compile(r".*config\.json|params\.json|tokenizer.*|vocab.*|.*\.(jinja|py)")
-# A trainer's own, and exports for other runtimes.
-_NOT_A_PART = re.compile(
-    r"\..*|__pycache__|runs|logs?|wandb|(last-)?checkpoints?([_-]?\d+)?|global_step\d+"
-    r"|onnx|openvino|coreml|gguf|.*\.mlpackage"
-)
-# A module of sentence-transformers. vLLM reads its weights itself, and goes on if it cannot.
-_MODULE = re.compile(r"[1-9]\d*_\w+/.*")
 
 
 async def fetch_folder(
@@ -116,13 +93,6 @@ async def _newest(job: Job, source: str) -> int | None:
     return None
 
 
-def require_config(folder: str, names: Collection[str]) -> None:
-    if not any(name in names for name in CONFIGS):
-        raise NotFoundError(
-            f"{folder} has no config.json; name a model's folder, or a file within it"
-        )
-
-
 def _with_load(
     files: FolderFiles,
     indexes: Sequence[Index],
@@ -166,7 +136,7 @@ async def _of_store(
         named, paths = {}, dict.fromkeys(paths, "")  # The folder is not all that is loaded.
     loaded = {paths[name]: file for name, file in pinned.items() if paths[name]}
     for _ in range(_MOST_FETCHES):
-        fetch = _Fetch(job, folder, code, named, loaded)
+        fetch = Snapshot(job, folder, code, named, loaded)
         if await fetch.run():
             break
     else:
@@ -205,165 +175,3 @@ def _path_in(folder: str, name: str) -> str:
     path = posixpath.normpath(name[len(prefix) :].lstrip("/")) if name.startswith(prefix) else ""
     path = unquote(path) if scheme_of(name) in ("http", "https") else path
     return path if is_plain_path(path) else ""
-
-
-@dataclass
-class _Fetch:
-    """One pass over a folder."""
-
-    job: Job
-    folder: Location
-    code: bool
-    named: Mapping[str, Location]
-    """The files that the sources name."""
-    loaded: Mapping[str, Source]
-    """The files that a load has open."""
-    opened: dict[str, Source] = field(default_factory=dict)
-    data: dict[str, bytes] = field(default_factory=dict)
-    guess: bool = False
-    denial: Exception | None = None
-
-    async def run(self) -> bool:
-        """Whether all the files were there together, at one moment."""
-        job, listed = self.job, await self._list()
-        self.guess = listed is None
-        tried, paths = set[str](), {*(listed or USUAL_NAMES), *self.named, *self.loaded}
-        while paths and len(tried) < MOST_FILES:
-            found = await job.map(self._open, sorted(paths), _CONCURRENCY)
-            if self.denial:
-                raise self.denial
-            if None in found:
-                return False
-            require_config(self.folder.name, self.data)
-            tried |= paths
-            paths = {path for each in found for path in each or ()} - tried
-            paths = {path for path in paths if self._wants(path)}
-        await job.map(partial(self._read_weights, self._small()), self._weights(), _CONCURRENCY)
-        self.data = dict(sorted(self.data.items()))
-        if scheme_of(self.folder.name) == "hf":  # A job reads one commit.
-            return True
-        current = await job.map(self._is_current, self.opened, _CONCURRENCY)
-        return all(current) and (self.guess or await self._list() == listed)
-
-    def pins(self) -> dict[str, Pin]:
-        return {
-            path: Pin(file.size, file.version, digest(file.head), digest(self.data[path]))
-            for path, file in sorted(self.opened.items())
-            if self._is_weights(path)
-        }
-
-    async def _list(self) -> list[str] | None:
-        def enter(path: str, beside: list[str]) -> bool:
-            if path.count("/") == 1:  # A file may lie in any folder, so do not walk just any.
-                require_config(self.folder.name, beside)
-            return path.count("/") <= _DEEPEST and not _NOT_A_PART.fullmatch(path.split("/")[-2])
-
-        if (paths := await list_tree(self.job, self.folder, enter)) is None:
-            return None
-        require_config(self.folder.name, paths)
-        places = [posixpath.split(path) for path in paths if self._wants(path)]
-        parts = {at for at, name in places if _PART.fullmatch(name) or layouts.is_weights(name)}
-        return [posixpath.join(at, name) for at, name in places if not at or at in parts]
-
-    def _wants(self, path: str) -> bool:
-        name = posixpath.basename(path)
-        is_code = self.code and _CODE.fullmatch(name)
-        return bool(is_code or _SIDE_FILE.fullmatch(name) or layouts.is_weights(name))
-
-    def _is_weights(self, path: str) -> bool:
-        """Or an index."""
-        name = posixpath.basename(path)
-        if path in self.loaded or layouts.is_weights(name):
-            return True
-        return path in self.named and not _SIDE_FILE.fullmatch(name)
-
-    def _weights(self) -> list[str]:
-        return sorted(self.opened.keys() - self.data.keys())
-
-    def _small(self) -> set[str]:
-        """The files of weights to keep whole. A model's own are left for its load to fetch."""
-        small, room = set[str](), LARGEST_BYTES
-        for path in sorted(self._weights(), key=lambda it: not _MODULE.fullmatch(it)):
-            size, name = self.opened[path].size, posixpath.basename(path)
-            group = layouts.group_of(name, None)
-            is_shard = group is None or group.shards is not None
-            is_own = path in self.loaded or path in self.named or (path == name and is_model(name))
-            fits = size <= room and (size <= _SMALL_BYTES or _MODULE.fullmatch(path))
-            if fits and not (is_own or is_shard):
-                small.add(path)
-                room -= size
-        return small
-
-    def _location(self, path: str) -> Location:
-        return self.named.get(path) or self.folder.child(path)
-
-    def _open(self, path: str) -> list[str] | None:
-        """Read a file, unless it is weights. Gives those that it names, or `None` if it changed."""
-        try:
-            file = self.loaded.get(path) or self._location(path).open()
-        except (NotFoundError, DeniedError) as error:
-            # S3 denies a missing key to whoever may not list. For config.json, report the denial.
-            denied = isinstance(error, DeniedError) and path == CONFIGS[0]
-            if denied:
-                self.denial = error
-            elif path in self.named or not (self.guess or self._is_weights(path)):
-                raise
-            elif not self.guess:
-                self.job.warn(f"{quote(path)} is left out of the model's folder, since {error}")
-            return []
-        if self.guess and is_web_page(file.head):
-            return []
-        self.opened[path] = file
-        if self._is_weights(path) and not path.endswith(".json"):
-            return []
-        if file.size > LARGEST_BYTES:
-            raise FormatError(
-                f"{file.name} has {file.size} bytes, above the {LARGEST_BYTES} allowed for a "
-                "config or tokenizer file; move it out of the model's folder"
-            )
-        if not self._keep(path, file.size):
-            return None
-        return named_by(path, self.data[path], guess=self.guess)
-
-    def _read_weights(self, small: set[str], path: str) -> None:
-        file = self.opened[path]
-        header_bytes = 8 + int.from_bytes(file.head[:8], "little")
-        if path in small or file.size == len(file.head):
-            self._keep(path, file.size)
-        elif safetensors.matches(file.head) and header_bytes <= min(
-            file.size, header.MAX_HEADER_BYTES
-        ):
-            self._keep(path, header_bytes)
-        else:  # Other formats spread their headers over the file. This much tells which it is.
-            self._keep(path, _MAGIC_BYTES)
-
-    def _keep(self, path: str, nbytes: int) -> bool:
-        self.job.claim_memory(self.opened[path].name, 2 * nbytes)
-        with suppress(IntegrityError):
-            self.data[path] = self.opened[path].read(0, nbytes)
-        return path in self.data or self._changed(path)
-
-    def _is_current(self, path: str) -> bool:
-        file = self.opened[path]
-        with suppress(IntegrityError, NotFoundError):
-            if isinstance(file, HttpSource) and file.version and file.size:
-                with file.reader(0, 1) as reader:  # Each request checks the version.
-                    reader.fill([memoryview(bytearray(1))])
-                return path in self.data
-            now = self._location(path).open()
-            if (now.size, now.version, now.head) == (file.size, file.version, file.head):
-                kept = self.data.get(path)
-                # The disk cache fetches again what it doubts, such as JSON that does not parse.
-                is_sure = now.version and not self.job.config.cache_dir
-                if kept is not None and (is_sure or now.read(0, len(kept)) == kept):
-                    return True
-        return self._changed(path)
-
-    def _changed(self, path: str) -> bool:
-        if path in self.loaded:
-            raise IntegrityError(
-                f"{self.loaded[path].name} changed after it was opened, so the config beside it "
-                "may be another version's; load it again",
-                source=self.loaded[path].name,
-            )
-        return False

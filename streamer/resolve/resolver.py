@@ -21,11 +21,12 @@ from streamer.urls import redact
 
 from .discover import File, Found, OpenFile, discover, explain_no_weights
 from .folder_files import WHOLE_MODEL, identity_of
+from .holders import take_from_holders
 from .leftovers import find_leftovers, warn_of_leftovers
 from .manifests import is_shard_index, read_shard_index, stays_inside
 from .ranks import require_whole_tensors
 from .rereading import digest_checks
-from .stand_ins import StandInLocation, find_stand_ins, follow_stand_ins
+from .stand_ins import StandInLocation, find_stand_ins
 from .versioned import find_source, index_versioned
 
 _CONCURRENCY = 32
@@ -74,7 +75,7 @@ async def index_sources(
         await job.run(job.claim_memory, redact(sources[0]), len(sources) * PROBE_BYTES)
     places = await find_stand_ins(job, sources, via, spec)
     plain = [source for source, place in zip(sources, places, strict=True) if not place]
-    parts, left = await follow_stand_ins(list(filter(None, places)), spec, via, headers_only)
+    parts, left = await take_from_holders(list(filter(None, places)), spec, via, headers_only)
     if any(place.stand_in.holder and place.stand_in.holder.verify for place in left):
         spec = replace(spec, verify=True)
     for place in [

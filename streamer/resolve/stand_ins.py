@@ -4,7 +4,6 @@ Their own files decide which weights are meant. Those then come from the holder,
 origin, in the version that was pinned.
 """
 
-import logging
 import os
 import posixpath
 from collections.abc import Sequence
@@ -19,7 +18,6 @@ from streamer.errors import (
     NotAllowedError,
     NotFoundError,
     OptionError,
-    StreamerError,
     UnknownModelError,
     quote,
 )
@@ -34,14 +32,12 @@ from streamer.sources.memory import MemoryLocation
 from streamer.spec import LoadSpec
 from streamer.urls import scheme_of
 
-from .discover import discover
 from .folder_files import LARGEST_BYTES, MARKER, MARKERS, WHOLE_MODEL, FolderFiles, digest
 from .held import index_held
 from .markers import Holder, read_marker
 
 SCHEME = "streamer"
 _ATTEMPTS = 3
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -200,35 +196,11 @@ def split_name(source: str) -> tuple[str, str]:
     return name.rstrip("/"), path
 
 
-async def follow_stand_ins(
-    places: Sequence[StandInLocation], spec: LoadSpec, via: DaemonClient | None, headers_only: bool
-) -> tuple[list[Index], list[StandInLocation]]:
-    """The weights that holders have, and the places that are left to be read as any source is."""
-    indexes, rest = [], list[StandInLocation]()
-    for stand_in in dict.fromkeys(place.stand_in for place in places):
-        files, holder, paths = stand_in.files, stand_in.holder, list[str]()
-        for path in (place.path for place in places if place.stand_in is stand_in):
-            paths += [path] if path or spec.variant or not files.chosen else files.chosen
-        # Only the origin has checksums. `streamer run` takes any client for its engine.
-        if holder and not (files.origins and (spec.verify or (headers_only and not holder.url))):
-            for model, own in holder.models.items():
-                held = await stand_in.job.run(_held_among, stand_in, own, paths, spec.variant)
-                if held and (index := await _attach(stand_in, holder, model, via)):
-                    taken = {file for each in held.values() for file in each}
-                    index = _part_of(index, files, taken, own or list(files.held))
-                    if spec.verify and not (await holder.client(via).status(model)).verified:
-                        index = replace(index, unchecked=index.entries)
-                    indexes.append(index)
-                    paths = [path for path in paths if path not in held]
-        rest += [StandInLocation(stand_in, path) for path in paths]
-    return indexes, rest
-
-
 async def _named(
     job: Job, client: DaemonClient, name: str, version: int | None, attach: bool
 ) -> StandIn:
     async def attempt() -> StandIn:
-        model, encoded = await client._files(await _id_of_version(client, name, version))
+        model, encoded = await client._files(await id_of_version(client, name, version))
         files = FolderFiles(name="", files={}, pins={}, origins={})
         if encoded is not None:
             files = await job.run(lambda: FolderFiles.decode(encoded).as_held())
@@ -243,7 +215,7 @@ async def _named(
     return await attempt()
 
 
-async def _id_of_version(client: DaemonClient, name: str, version: int | None) -> str:
+async def id_of_version(client: DaemonClient, name: str, version: int | None) -> str:
     """The name itself if there is no `version`."""
     if version is None:
         return name
@@ -266,48 +238,3 @@ def _marked(job: Job, folder: str) -> StandIn | None:
         job.claim_memory(opened[0].name, 12 * sum(file.size for file in opened))
     found = read_marker(opened[0], opened[1] if opened[1:] else None) if opened else None
     return StandIn(job, root, *found) if found else None
-
-
-def _held_among(
-    stand_in: StandIn, own: Sequence[str], paths: list[str], variant: str | None
-) -> dict[str, list[str]]:
-    """For each path whose weights are among a held model's `own` files, the files that they are."""
-    if not (own := own or list(stand_in.files.held)):  # A name may have no files but its weights.
-        return {"": []} if "" in paths and not variant else {}
-    held = {}
-    for path in paths:
-        found = discover(stand_in.job, stand_in.own(path), variant, log.debug).files
-        files = [stand_in.path_of(file.location.name) for file in found]
-        if set(files) <= set(own):
-            # An index stands for its shards too.
-            files = list(own) if any(file.endswith(".json") for file in files) else files
-            if all(stand_in.is_intact(file, stand_in.own(file).open()) for file in files):
-                held[path] = files
-    return held
-
-
-async def _attach(
-    stand_in: StandIn, holder: Holder, model: str, via: DaemonClient | None
-) -> Index | None:
-    """`None` if the holder has gone or has let the model go, and there is an origin to read."""
-    if model in stand_in.attached:
-        return stand_in.attached[model]
-    try:
-        if holder.url:
-            stand_in.job.guard.check_url(holder.url, holder.url)
-        if holder.socket:
-            stand_in.job.guard.check_path(holder.socket)
-        return await index_held(stand_in.job, holder.client(via), model, model)
-    except StreamerError as error:
-        if not stand_in.files.origins:
-            raise
-        log.info("%s is read from its origin, since %s", stand_in.root.name, error)
-        return None
-
-
-def _part_of(index: Index, files: FolderFiles, taken: set[str], own: Sequence[str]) -> Index:
-    index = replace(index, metadata=files.metadata, version=files.version)
-    if taken.issuperset(own):
-        return index
-    names = {name for path in taken for name in files.held.get(path, ())}
-    return replace(index, entries=[entry for entry in index.entries if entry.name in names])
