@@ -41,7 +41,7 @@ def agree_on_route(
     `None` if a daemon holds the model for any rank, so that there is no reading to share.
     """
     numbers = number_sources(index.entries, index.checks)
-    if not _require_agreement(ranks, index, targets, spec, config, numbers):
+    if not _require_agreement(ranks, index, spec, config, numbers):
         return None
     mine = range_requests(targets, numbers)
     shared = ranks.all_gather(json.dumps(mine).encode())
@@ -52,7 +52,6 @@ def agree_on_route(
 def _require_agreement(
     ranks: Ranks,
     index: Index,
-    targets: Sequence[Target],
     spec: LoadSpec,
     config: Config,
     numbers: dict[Source, int],
@@ -69,7 +68,8 @@ def _require_agreement(
             for file in index.files
         ],
         "layout": list(map(layout, index.entries)),
-        "tensors": sorted(target.entry.name for target in targets),
+        # The ranks may want different tensors, as the stages of a pipeline do.
+        "tensors": [it and sorted(it) for it in (spec.include, spec.exclude or None)],
         "settings": (
             (spec.dtype, spec.verify, config.chunk_bytes, config.staging_bytes),
             [(source.size, source.sequential) for source in numbers],

@@ -237,6 +237,8 @@ def opened_and_sliced(folder, url):
             got = it.read([Read(name, (rows,)), Read(name, (slice(None), rows), into), name])
             assert all(map(torch.equal, got, [weight[rows], weight[:, rows], weight]))
         assert_identical(dict(it.stream(it.info.tensors)), model(folder))
+        own = [name, "mask"][:rank]  # Each may want other tensors, or none.
+        assert all(map(torch.equal, it.read(own), map(model(folder).get, own)))
     streamer.open(folder / "sharded", group=dist.group.WORLD).close()
 
 
