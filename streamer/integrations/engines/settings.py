@@ -10,6 +10,7 @@ from streamer.errors import FormatError, OptionError, quote, quote_all
 
 from .experts import missing_expert_tensors
 
+WAIVER = 'set "enable_weights_track": false'
 _FLAG = "--model-loader-extra-config"
 _TYPES: dict[str, type | tuple[type, ...]] = {
     "source": (str, list),
@@ -77,7 +78,7 @@ def name_of(checkpoint: streamer.Checkpoint) -> str:
 def incomplete(name: str, missing: Collection[str]) -> FormatError:
     return FormatError(
         f"{name} is incomplete, or of another architecture: it lacks {quote_all(sorted(missing))}; "
-        'fetch it again or, if they are optional, set "enable_weights_track": false'
+        f"fetch it again or, if they are optional, {WAIVER}"
     )
 
 
