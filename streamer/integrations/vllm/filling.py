@@ -72,6 +72,9 @@ class Filler:
             self._loaded = self._fill(model, weights, ranks, plan, skip)
             if self.strict:
                 _require_parameters(weights.name, model, self._loaded, draft)
+        self._remember(weights, plan)
+
+    def _remember(self, weights: Weights, plan: Plan | None) -> None:
         self._metas = weights.metas
         if plan:
             self._unneeded = {name for name, reads in plan.reads.items() if not reads}
@@ -114,6 +117,8 @@ class Filler:
         except BaseException:
             self.bar(model)
             raise
+        if not self._metas:  # Another loader started it.
+            self._remember(weights, plan)
 
     @property
     def barred(self) -> bool:
@@ -255,9 +260,8 @@ def _require_parameters(name: str, model: Any, loaded: set[str] | None, draft: b
 def _experts_in(model: torch.nn.Module) -> int:
     """Ask the layers, since a draft model may have fewer experts than its config says."""
     configs = (getattr(layer, "moe_config", None) for layer in model.modules())
-    return min(
-        (it.num_logical_experts for it in configs if hasattr(it, "num_logical_experts")), default=0
-    )
+    counts: Iterator[int] = (getattr(it, "num_logical_experts", 0) for it in configs)
+    return min(filter(None, counts), default=0)
 
 
 def _nbytes(meta: Any) -> int:

@@ -141,6 +141,6 @@ def _is_cut_short(model: torch.nn.Module, entry: Any) -> bool:
     if len(entry.shape) != 2 or not entry.writes:
         return False
     layer = model.get_submodule(entry.writes[0].module)
-    split = getattr(layer, "moe_config", layer)
+    split: Any = getattr(layer, "moe_config", layer)
     kept = sum(prod(stop - start for start, stop in box) for box in entry.boxes)
     return getattr(split, "tp_rank", None) == 0 and kept * split.tp_size < prod(entry.shape)

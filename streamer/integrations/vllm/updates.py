@@ -120,13 +120,9 @@ class StreamerEngine(WeightTransferEngine):  # type: ignore[misc]
     def _read(self, reads: list[streamer.Read]) -> list[torch.Tensor]:
         """The last copy. The model's own loaders get the other tensors where they lie."""
         tensors = [self._tensors[it.name][it.slices or ()] for it in reads]
-        pairs = [
-            (it.into, tensor)
-            for it, tensor in zip(reads, tensors, strict=True)
-            if it.into is not None
-        ]
-        if pairs:
-            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+        for read, tensor in zip(reads, tensors, strict=True):
+            if read.into is not None:
+                read.into.copy_(tensor)
         return tensors
 
 
