@@ -22,6 +22,7 @@ from streamer.resolve.channels import newest_version, resolve_update
 from streamer.resolve.resolver import resolve
 from streamer.runtime.job import Job
 from streamer.spec import LoadSpec
+from streamer.urls import scheme_of
 
 from ..logs import event
 from ..schema import LoadRequest
@@ -33,7 +34,7 @@ from .loader import Intent, Loader, as_streamer_error
 
 _POLL_SECONDS = 0.4
 _POLL_TIMEOUT = 5.0
-_POLLS_PER_JOB = 100  # A job keeps its connections, but also every file that it has opened.
+_POLLS_PER_JOB = 100
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
@@ -54,6 +55,7 @@ class Followers:
         if name in registry.writers:
             raise ConflictError(f"{quote(name)} has a publisher; close it, or choose another name")
         before, order = registry.follows.get(name), self._loader.next_order()
+        earlier = before and replace(before)
         if before and _same_weights(before.request, request):
             follow, follower = before, self._running[before]
             follow.request, follow.order, follow.skipped = request, order, None
@@ -69,11 +71,15 @@ class Followers:
                 await alias.wait_until_ready()
         except StreamerError:
             # A request that fails changes nothing, so the name follows what it did before.
-            if follow is not before and registry.follows.get(name) is follow:
-                registry.stop_following(name)
-                if before:
-                    registry.follows[name] = before = replace(before)
-                    self._run(before)
+            if registry.follows.get(name) is follow and follow.request is request:
+                if earlier and follow is before:
+                    follow.request, follow.skipped = earlier.request, earlier.skipped
+                    registry.save()
+                else:
+                    registry.stop_following(name)
+                    if earlier:
+                        registry.follows[name] = earlier
+                        self._run(earlier)
             raise
         return alias
 
@@ -104,6 +110,10 @@ class _Follower:
     failures: int = 0
     retry_at: float = 0.0
     distrusts_held: bool = False
+    loaded: str | None = None
+    """The id that its last load gave. That model may have come from options spelled otherwise."""
+    is_plain: bool | None = None
+    """Whether the source holds a model that is no channel, once that has been looked into."""
 
     async def next_load(self, *, join: bool) -> Alias | None:
         if join and self.staging:
@@ -119,9 +129,11 @@ class _Follower:
     async def run(self) -> None:
         loader = self.loader
         config = replace(loader.config, cache_dir=None, retries=1, timeout=_POLL_TIMEOUT)
+        # A job keeps its connections. But it also keeps local files open, and a branch pinned.
+        is_kept = scheme_of(self.follow.request.sources[0]) not in (None, "file", "hf")
         while True:
             async with aclosing(Job(config, AllowGuard(loader.allow))) as job:
-                for _ in range(_POLLS_PER_JOB):
+                for _ in range(_POLLS_PER_JOB if is_kept else 1):
                     self.asked.clear()
                     await self._step(job, list(self.waiters))
                     with suppress(TimeoutError):
@@ -154,24 +166,27 @@ class _Follower:
         except NotFoundError:
             if follow.held(self._holder):
                 raise
-            if asked:
-                await self._refuse_plain_model()
+            if asked or self.is_plain is None:
+                self.is_plain = await self._holds_plain_model()
+            if self.is_plain:
+                message = f"{follow.request.summary} is no channel; load it without following"
+                raise OptionError(message) from None
             follow.error = None
+            follow.tried.clear()
             return None
         if follow.skipped not in (None, follow.newest):
             follow.skipped = None
             self.loader.registry.save()
         return follow.newest
 
-    async def _refuse_plain_model(self) -> None:
+    async def _holds_plain_model(self) -> bool:
         """Without this, a name would wait for ever on a folder that is no channel."""
         request = self.follow.request
-        async with self.loader.open_job(request) as job:
-            with suppress(StreamerError):
-                async with (child := job.child(job.config)).running():
-                    index = await resolve(child, request.sources, LoadSpec(), headers_only=True)
-                if index.version is None:
-                    job.abort(OptionError(f"{request.summary} is no channel; load it unfollowed"))
+        with suppress(StreamerError):
+            async with self.loader.open_job(request) as job:
+                index = await resolve(job, request.sources, LoadSpec(), headers_only=True)
+            return index.version is None
+        return False
 
     def _is_due(self, newest: Published) -> bool:
         follow, holder = self.follow, self._holder
@@ -181,7 +196,8 @@ class _Follower:
                 f"{follow.request.summary} gives {newest[0]} as its newest version, and the name "
                 f"has {held[0]} already; check for a stale copy, or load that version by hand"
             )
-        is_held = holder and held == newest and holder.model.info.options == follow.request.options
+        info = holder.model.info if holder and held == newest else None
+        is_held = info and (info.id == self.loaded or info.options == follow.request.options)
         if is_held or newest == follow.skipped:
             self.failed = None
             return False
@@ -211,6 +227,7 @@ class _Follower:
             )
             self._answer(waiters, self.staging)
             await self.staging.wait_until_ready()
+            self.loaded = self.staging.model.id
         except StreamerError as error:
             # The held bytes may be what is wrong, so try once without them.
             self.distrusts_held = bool(held) and not self.failures and type(error) is IntegrityError
@@ -252,6 +269,8 @@ class _Follower:
 
 
 def _name_to_follow(request: LoadRequest) -> str:
+    if scheme_of(request.sources[0]) == "streamer":
+        raise OptionError("a daemon cannot follow its own name; use watch, or follow the channel")
     if request.name is None or len(request.sources) > 1 or request.version is not None:
         raise OptionError("follow takes one channel and a name, and no version")
     return request.name

@@ -20,7 +20,8 @@ async def give_alias(loader: Loader, request: AliasRequest) -> Alias:
         if target in registry.aliases:
             break
     registry.require_not_id(request.name, target.model.id)
-    alias = registry.add_alias(target.model, request.name, order, cause="alias", files=target.files)
+    files = registry.files_for(request.target, target)
+    alias = registry.add_alias(target.model, request.name, order, cause="alias", files=files)
     if alias not in registry.aliases and not alias.is_id:
         raise ConflictError(f"a later request has moved {quote(request.name)}; ask again")
     alias.warnings = []
@@ -36,7 +37,7 @@ async def roll_back(loader: Loader, name: str) -> Alias:
         return _roll_back_to(loader, name, entry, model)
 
     info, gone = entry.info, f"the earlier weights of {quote(name)} are no longer resident, and"
-    if entry.cause == "publish" or str(info.source).startswith("streamer://"):
+    if info.was_uploaded:
         raise ConflictError(f"{gone} have no origin; publish or load them again")
     if info.weak and entry.digest is None:
         raise ConflictError(f"{gone} their source cannot show that it is unchanged; load it again")

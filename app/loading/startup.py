@@ -128,7 +128,8 @@ async def adopt(
         model, source = adopted.model, adopted.model.info.source
         assert model.allocation is not None
         try:
-            for name in [source] if isinstance(source, str) else source:
+            sources = [source] if isinstance(source, str) else source
+            for name in () if model.info.was_uploaded else sources:
                 guard.check_source(name)
         except NotAllowedError as error:
             discarded(error)

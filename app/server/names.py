@@ -67,10 +67,8 @@ def add_name_routes(app: FastAPI, services: Services) -> None:
                 break
         if error := alias.error:
             raise error
-        # An id has the files of its model's latest name.
-        others = registry.aliases.of(alias.model) if name == alias.model.id else []
-        found, body = alias.files or next((it.files for it in others if it.files), None), b""
-        if found:
+        body = b""
+        if found := registry.files_for(name, alias):
             with registry.budget.using(found.allocation) as segment:
                 body = await off_loop(partial(os.pread, segment.fd, segment.size, 0))
         return Encoded(body, headers={MODEL_ID: alias.model.id})

@@ -29,11 +29,13 @@ class Follow:
     """Set once a first version has loaded or failed, or the following has ended."""
 
     def held(self, holder: Alias | None) -> Published | None:
-        """What the name holds of this channel."""
+        """What the name holds of this channel, by whatever spelling it was loaded."""
         info: ModelInfo | None = holder.model.info if holder else None
-        if info is None or info.version is None or info.origin != self.request.origin:
+        if info is None or info.version is None:
             return None
-        return info.version, info.channel_id
+        is_ours = self.newest is not None and self.newest[1] == info.channel_id
+        is_ours |= info.origin == self.request.origin
+        return (info.version, info.channel_id) if is_ours else None
 
     def status(self, holder: Alias | None) -> Following:
         newest, channel_id = self.newest or (0, None)

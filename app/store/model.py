@@ -38,6 +38,11 @@ class ModelInfo:
     weak: bool = False
     """Its source could give other bytes under this id."""
 
+    @property
+    def was_uploaded(self) -> bool:
+        """A publisher sent it straight here, so it has no origin."""
+        return isinstance(self.source, str) and self.source.startswith("streamer://")
+
 
 @dataclass(eq=False, kw_only=True)
 class Files:

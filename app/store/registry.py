@@ -209,6 +209,11 @@ class Registry:
         if not (alias.is_id or alias.kept):
             self.history.record(alias)
 
+    def files_for(self, name: str, found: Alias) -> Files | None:
+        """A name has only its own. An id has those of any name of its model."""
+        others = self.aliases.of(found.model) if name == found.model.id else []
+        return next((it.files for it in (found, *others) if it.files), None)
+
     def give_files(self, alias: Alias, files: Files | None) -> None:
         """The budget counts them already, and does until their last name lets go of them."""
         old, alias.files = alias.files, files
