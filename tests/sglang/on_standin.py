@@ -23,8 +23,9 @@ with patch.object(torch.cuda, "is_available", lambda: False):  # Or SGLang impor
     sglang.srt.plugins.load_plugins()
     expected = [bytes_of(build_model(folder, "auto")) for folder in (first, second)]
     build_model(first)
+    from streamer.integrations.sglang import loader as ours
+    from streamer.integrations.sglang import staging
 
-from streamer.integrations.sglang import staging  # noqa: E402
 
 counts()
 model, config = built = build_model(first, device="cuda")
@@ -43,4 +44,8 @@ loader.load_weights_and_postprocess(model, weights, torch.device("cuda"))
 torch.cuda.synchronize()
 report |= {"update": counts(), "update is right": bytes_of(built) == expected[1]}
 report["in place"] = addresses == [it.data_ptr() for it in model.parameters()]
+# A model that keeps every tensor gets the later ones on the host, and one that drops them does not.
+fresh = lambda: ((str(n), torch.empty(100, dtype=torch.uint8, device="cuda")) for n in range(5))  # noqa: E731
+report["kept"] = [it.device.type for _, it in list(ours._spilling(fresh(), 250))]
+report["dropped"] = [it.device.type for _, it in ours._spilling(fresh(), 250)]
 print(json.dumps(report))

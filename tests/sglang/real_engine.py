@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -182,20 +183,37 @@ def test_from_a_name_with_its_origin_stopped_and_after_the_name_moves(
     old, new, tmp_path, monkeypatch
 ):
     require_program("minio")
-    with processes.start_minio(tmp_path) as minio:
-        daemon = processes.start_daemon(tmp_path, env=minio.environment)
-        client = streamer.Client((running := daemon.__enter__()).url)
-        client.load(minio.upload(old.folder, "old"), name="prod")
-        client.load(minio.upload(new.folder, "new"), name="next")
-    monkeypatch.setenv("STREAMER_URL", running.url)
-    try:
+    with ExitStack() as stack:
+        with processes.start_minio(tmp_path) as minio:
+            daemon = stack.enter_context(processes.start_daemon(tmp_path, env=minio.environment))
+            client = streamer.Client(daemon.url)
+            client.load(minio.upload(old.folder, "old"), name="prod")
+            client.load(minio.upload(new.folder, "new"), name="next")
+        monkeypatch.setenv("STREAMER_URL", daemon.url)
         with engine("streamer://prod") as call:
             assert call(generate) == old.answer
             client.alias("prod", "next")
             assert call(update, "streamer://prod") is None
             assert call(generate) == new.answer
-    finally:
-        daemon.__exit__(None, None, None)
+            client.rollback("prod")
+            assert call(update, "streamer://prod") is None
+            assert call(generate) == old.answer
+            with streamer.Publisher("streamer://policy", via=client) as publisher:
+                version = publisher.publish(new.tensors)
+            assert call(update, "streamer://policy") is None
+            assert (call(generate), call(info)) == (new.answer, ("prod", str(version)))
+
+
+def test_an_engine_of_another_format_can_update_through_ours(old, new, origin, tmp_path):
+    edit_weights(shutil.copytree(new.folder, tmp_path / "bad"), {"model.norm.weight": None})
+    shutil.copytree(new.folder, tmp_path / "good")
+    with engine(old.folder, "auto") as call:
+        ours = {"load_format": "streamer"}
+        assert "model.norm.weight" in call(update, f"{origin.url}/bad/", ours)
+        assert call(generate) == old.answer
+    with engine(old.folder, "auto") as call:
+        assert call(update, f"{origin.url}/good/", ours) is None
+        assert call(generate) == new.answer
 
 
 def test_it_serves_while_an_update_is_staged(old, new):

@@ -41,4 +41,5 @@ def test_weights_come_through_the_pinned_pool(tmp_path):
         assert report[step]["bytes H2D pinned"] >= nbytes
         assert "bytes H2D pageable" not in report[step]
     assert report["in place"]
+    assert (report["kept"], report["dropped"]) == (["cuda"] * 3 + ["cpu"] * 2, ["cuda"] * 5)
     assert not (tmp_path / "remarks").exists(), (tmp_path / "remarks").read_text()

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import streamer
 from tests.integrations.reference import edit_config, edit_weights
 from tests.rigs.processes import run_python
 
@@ -139,6 +140,15 @@ def test_the_settings_name_a_source_and_are_checked(tmp_path):
     assert parameters(first, model_loader_extra_config=settings) == parameters(second, "auto")
     with pytest.raises(Failed, match=r"OptionError.*unknown key 'sauce'"):
         parameters(first, model_loader_extra_config='{"sauce": ""}')
+
+
+def test_a_daemon_that_the_settings_name_holds_the_weights(shared_daemon, origin, tmp_path):
+    save(tmp_path, hidden_size=128)
+    settings = json.dumps({"via": shared_daemon.url})
+    assert parameters(f"{origin.url}/", model_loader_extra_config=settings) == parameters(
+        tmp_path, "auto"
+    )
+    assert streamer.Client(shared_daemon.url).models()
 
 
 def test_an_unsupported_sglang_is_left_alone(tmp_path):

@@ -26,6 +26,7 @@ os.environ |= {
     "SGLANG_CPU_OMP_THREADS_BIND": "0|0|0|0",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
     # Otherwise each start imports hundreds of models.
     "SGLANG_DISABLED_MODEL_ARCHS": ",".join({it.stem for it in _MODELS.iterdir()} - {*_FAMILIES}),
 }
@@ -55,6 +56,7 @@ def import_sglang():
     """What every child needs. Its plugins are not loaded yet."""
     for name in ("entrypoints.engine", *(f"models.{it}" for it in _FAMILIES)):
         importlib.import_module(f"sglang.srt.{name}")
+    importlib.import_module("streamer.api.checkpoint")
 
 
 def save(folder, family="Llama", seed=0, **changes):

@@ -152,7 +152,7 @@ class StreamerLoader(DefaultModelLoader):  # type: ignore[misc]
 
 def _unless_watched(original: Callable[[torch.Tensor], bool], weight: torch.Tensor) -> bool:
     """A dispatch mode sees only its own thread."""
-    mode = _get_current_dispatch_mode()  # type: ignore[no-untyped-call]
+    mode = _get_current_dispatch_mode()
     return not isinstance(mode, Trace | Uploads) and original(weight)
 
 

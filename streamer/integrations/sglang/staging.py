@@ -50,9 +50,7 @@ class _Stager:
 
     def drop(self) -> None:
         if self.result:
-            self.result.add_done_callback(
-                lambda it: it.exception() or it.result().checkpoint.close()
-            )
+            self.result.add_done_callback(_close)
         self.result = None
 
     def _stage(self, source: Any, version: int | None) -> Staged:
@@ -104,6 +102,11 @@ class _Stager:
 
 
 _stager = cache(_Stager)
+
+
+def _close(staging: Future[Staged]) -> None:
+    if not staging.exception():
+        staging.result().checkpoint.close()
 
 
 def _check(checkpoint: streamer.Checkpoint, source: Any) -> None:
