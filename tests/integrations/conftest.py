@@ -22,7 +22,7 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=["disk", "minio", "hub", "stand-in"])
+@pytest.fixture(params=["disk", "minio", "hub", "stand-in", "name"])
 def served(request, tmp_path):
     """Puts a folder into each kind of source, and gives the arguments that load it from there."""
 

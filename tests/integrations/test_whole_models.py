@@ -165,6 +165,23 @@ def test_a_folder_that_is_replaced_before_its_weights_are_opened(
             streamer.from_pretrained(f"{origin.url}/model")
 
 
+@pytest.mark.parametrize("moves_before", ["open", "model_folder"])
+def test_a_name_that_moves_during_the_load(client, tmp_path, monkeypatch, moves_before):
+    for number in (1, 2):
+        save_version(tmp_path / str(number), number)
+        client.load(tmp_path / str(number), name=f"v{number}", device="cpu")
+    client.alias("prod", "v1")
+    real = getattr(streamer, moves_before)
+
+    def after_a_move(*given, **named):
+        client.alias("prod", "v2")
+        return real(*given, **named)
+
+    monkeypatch.setattr(streamer, moves_before, after_a_move)
+    model = streamer.from_pretrained("streamer://prod", via=client)
+    assert version_of(model) == (2 if moves_before == "open" else 1)
+
+
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_each_version_of_a_channel_has_its_own_config(tmp_path, origin, is_remote):
     numbers = []
