@@ -18,6 +18,7 @@ from streamer.errors import (
     NotAllowedError,
     NotFoundError,
     OptionError,
+    SourceError,
     UnknownModelError,
     quote,
 )
@@ -86,7 +87,7 @@ class StandIn:
         if pin is None or is_whole or not self.is_intact(path, file):
             return file
         if not origins:
-            raise NotFoundError(
+            raise SourceError(
                 f"{file.name} is a header alone, and the daemon does not hold its tensors; have "
                 "the daemon load that file or its folder, under a name of its own"
             )

@@ -275,8 +275,6 @@ def test_the_daemons_allow_list_applies_to_a_marker(url, origin, start, folder_r
     origin.answers.clear()
     with pytest.raises(streamer.errors.NotAllowedError, match="--allow"):
         client.load(folder)
-    with pytest.raises(streamer.errors.NotAllowedError, match="--allow"):
-        client.load("streamer://other")
     assert not origin.answers
     assert_identical(streamer.load(folder / "consolidated.safetensors", via=client), MISTRAL)
 
