@@ -1,5 +1,6 @@
 """The publisher's one copy of the model, and the patches that bring it up to each new version."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,7 +14,7 @@ from streamer.errors import quote
 from streamer.formats.channel.manifest import Stored
 from streamer.formats.channel.patches import Buffer, Bytes, Kind, advance, digest
 from streamer.runtime.claims import Claim
-from streamer.units import MiB, align
+from streamer.units import MiB
 
 BLOCK_BYTES = MiB  # One block fits a core's own cache.
 PART_BYTES = 32 * MiB
@@ -33,6 +34,7 @@ class Snapshot:
     digests: dict[int, bytes] = field(default_factory=dict)
     layout: dict[str, Stored] = field(default_factory=dict)
     end: int = 0
+    padding: int = 0
 
     @property
     def block_count(self) -> int:
@@ -53,6 +55,15 @@ class Snapshot:
             count = min(nbytes, self.block_bytes - start)
             yield number, slice(start, start + count)
             offset, nbytes = offset + count, nbytes - count
+
+    def place(self, nbytes: int, itemsize: int) -> int:
+        """A new offset. A large tensor starts a block, so that readers can build it in place."""
+        pad = -self.end % self.block_bytes
+        if nbytes < 2 * self.block_bytes or self.padding + pad > (self.end + nbytes) // 50:
+            pad = -self.end % itemsize
+        self.padding += pad
+        self.end += pad + nbytes
+        return self.end - nbytes
 
     def chunks(self, tensor: Stored) -> Iterator[tuple[memoryview, None]]:
         spans = self.spans(tensor.offset, tensor.nbytes)
@@ -121,7 +132,8 @@ class Update:
         if it is None or it[1:3] != (dtype, shape):
             if it is not None:
                 self._clear(it)
-            it = Stored(name, dtype, shape, align(snapshot.end, dtype.itemsize), self._version)
+            offset = snapshot.place(math.prod(shape) * dtype.itemsize, dtype.itemsize)
+            it = Stored(name, dtype, shape, offset, self._version)
             self._grow(it)
         snapshot.layout[name], offset, width = it, it.offset, min(dtype.itemsize, 8)
         for chunk in chunks:
@@ -159,7 +171,6 @@ class Update:
 
     def _grow(self, tensor: Stored) -> None:
         snapshot = self._snapshot
-        snapshot.end = tensor.offset + tensor.nbytes
         spans = snapshot.spans(tensor.offset, tensor.nbytes)
         if new := [number for number, _ in spans if number not in snapshot.blocks]:
             claim = Claim()
