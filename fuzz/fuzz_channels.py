@@ -14,7 +14,7 @@ import numpy as np
 import zstandard
 
 with atheris.instrument_imports(include=["streamer.formats.channel"]):
-    from streamer.formats.channel.head import Head, parse_head
+    from streamer.formats.channel.head import FOLDER, Head, parse_head
     from streamer.formats.channel.patches import WIDTHS, Kind, apply
     from tests.channels.mutation import read_or_refuse, sealed, seed_pieces
 
@@ -31,7 +31,7 @@ def fuzz(data):
     elif number == len(PIECES):
         with suppress(FormatError):
             head = parse_head("input", data)
-            assert head.folder(head.oldest) <= head.folder(head.oldest + 1) or head.oldest > 999_998
+            assert FOLDER.fullmatch(head.folder(head.oldest))
     elif data:
         kind, width = list(Kind)[data[0] % 3], WIDTHS[data[0] // 3 % 4]
         with suppress(ValueError):

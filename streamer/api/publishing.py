@@ -140,7 +140,8 @@ class Publisher:
                 snapshot = Snapshot()
             # With no base, every tensor counts as being there since the first version.
             since = version if snapshot.layout else 1
-            with closing(Update(snapshot, since, target and target.spiller(job))) as update:
+            spill = target.spiller(job) if target else None
+            with closing(Update(snapshot, since, spill)) as update:
                 inputs.feed(job, update)
                 if not inputs.writes:
                     return 0

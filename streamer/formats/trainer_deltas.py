@@ -93,10 +93,10 @@ def with_changes(job: Job, base: Index, changes: Sequence[Change]) -> Index:
         places.add((it.source, it.offset))
     checks = list(base.checks)
     for (file, alone_name), group in groups.items():
-        frames = [
-            Frame(*[it.offset, it.nbytes] * 2, partial(_patched, read_page, it, by_name[it.name]))
-            for it in group
-        ]
+        frames = []
+        for it in group:
+            decode = partial(_patched, read_page, it, by_name[it.name])
+            frames.append(Frame(it.offset, it.nbytes, it.offset, it.nbytes, decode))
         source = DecodedSource(job, file, frames, file.size)
         source.sequential |= alone_name is not None
         for it in group:

@@ -1,6 +1,7 @@
 """Finding a channel's versions, and the cheapest way to the bytes of one."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -34,9 +35,11 @@ from streamer.sources import locate
 from streamer.sources.base import PROBE_BYTES, Location, Source, is_web_page
 from streamer.sources.cache import Locator
 from streamer.spec import LoadSpec
-from streamer.urls import join, scheme_of
+from streamer.units import MiB
+from streamer.urls import join, redact, scheme_of
 
 _ATTEMPTS = 5
+_PREFETCH_BYTES, _REQUEST_BYTES = 32 * MiB, 2 * MiB
 
 
 class Newest(NamedTuple):
@@ -113,7 +116,7 @@ def _head_text(job: Job, channel: str, location: Location) -> bytes:
         pass
     if text is None or is_web_page(text):
         raise NotFoundError(
-            f"{location.parent().name} is no channel, or has no version yet: it has no {HEAD}; "
+            f"{redact(channel)} is no channel, or has no version yet: it has no {HEAD}; "
             "check the path, or publish to it"
         )
     return text
@@ -163,8 +166,8 @@ class Versions:
     def _source(self, version: int, held: Base | None) -> VersionSource:
         [manifest] = self._manifests([version])
         contents, header = manifest.contents(), manifest.header
-        base = held and self._worth_using(held, header, contents[0])
-        base = base or self._full(header.full)
+        held = held and self._worth_using(held, header, contents[0])
+        base = held or self._full(header.full)
         chain = self._manifests(range(base.version + 1, version + 1))
         paths = [(it.header, n) for it in chain for n in range(len(it.header.parts))]
         parts = self._open([(it.version, part_name(n)) for it, n in paths])
@@ -176,8 +179,29 @@ class Versions:
             Delta(table, [(next(each), 0) for _ in it.header.parts])
             for it, table in zip(chain, tables, strict=True)
         ]
+        # With the base at hand, a request for each read's patches would be most of the wait.
+        if held and sum(part.size for part in parts) <= _PREFETCH_BYTES:
+            deltas = self._prefetched(deltas)
         name = self._channel.child(self._head.folder(version)).name
         return VersionSource(self._job, name, manifest, contents, base, deltas)
+
+    def _prefetched(self, deltas: list[Delta]) -> list[Delta]:
+        spans = [
+            (part, start, min(step, part.size - start))
+            for delta in deltas
+            for part, _ in delta.parts
+            for step in [part.size + 1 if part.sequential else _REQUEST_BYTES]
+            for start in range(0, part.size, step)
+        ]
+        self._job.claim_memory(self._channel.name, 2 * sum(span[2] for span in spans))
+        fetched = map_io(self._job, lambda span: span[0].read(*span[1:]), spans)
+        pieces: defaultdict[Source, list[bytes]] = defaultdict(list)
+        for (part, _, _), data in zip(spans, fetched, strict=True):
+            pieces[part].append(data)
+        return [
+            it._replace(fetched=[b"".join(pieces.pop(part, ())) for part, _ in it.parts])
+            for it in deltas
+        ]
 
     def _worth_using(self, held: Base, target: Header, layout: Layout) -> Base | None:
         first = max(target.start, self._head.oldest - 1, target.version - MAX_CHAIN)

@@ -23,7 +23,8 @@ _FOLDER = re.compile(r"weight_v([0-9]{6,18})/?")
 
 class DeltaFolder(NamedTuple):
     folder: Location
-    index: Source
+    file: Source
+    """Its index."""
     fields: dict[str, str]
     weight_map: dict[str, str]
 
@@ -61,12 +62,12 @@ def follow_chain(job: Job, named: Sequence[OpenFile]) -> Chain:
         deltas.append(earlier)
     else:
         raise FormatError(
-            f"{last.index.name} needs more than {MAX_CHAIN} deltas, or they form a loop; name a "
+            f"{last.file.name} needs more than {MAX_CHAIN} deltas, or they form a loop; name a "
             "later base"
         )
     for it in unused.values():
         raise OptionError(
-            f"{it.index.name} is no ancestor of {last.index.name}; list one chain, oldest first"
+            f"{it.file.name} is no ancestor of {last.file.name}; list one chain, oldest first"
         )
     return Chain(deltas[::-1], full)
 
@@ -74,7 +75,7 @@ def follow_chain(job: Job, named: Sequence[OpenFile]) -> Chain:
 def read_changes(job: Job, delta: DeltaFolder) -> tuple[list[Source], list[Change]]:
     """Its shards, and what they change."""
     paths = sorted(set(delta.weight_map.values()))
-    job.claim_memory(delta.index.name, len(paths) * PROBE_BYTES)
+    job.claim_memory(delta.file.name, len(paths) * PROBE_BYTES)
     files = map_io(job, lambda path: delta.folder.child(path).open(), paths)
     indexes = map_io(
         job, partial(safetensors.read_index, context=Context(job, lambda _: [])), files
@@ -88,7 +89,7 @@ def read_changes(job: Job, delta: DeltaFolder) -> tuple[list[Source], list[Chang
     ]
     if not len(changes) == len(delta.weight_map) == sum(len(it.entries) for it in indexes):
         raise FormatError(
-            f"{delta.index.name} and its shards list different tensors; fetch the folder again"
+            f"{delta.file.name} and its shards list different tensors; fetch the folder again"
         )
     return files, changes
 

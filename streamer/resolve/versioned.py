@@ -38,7 +38,10 @@ def find_source(job: Job, locator: Locator, spec: LoadSpec, source: str) -> Foun
     location = locator.locate(source)
 
     def with_versions() -> Found | None:
-        if location.name.endswith((*layouts.WEIGHT_SUFFIXES, ".json")):
+        # A link to a file may refuse a path below it in a way that hides the first error.
+        is_link = location.name.startswith("http") or ("://" in source and "?" in source)
+        path = location.name.partition("?")[0]
+        if is_link and path.endswith((*layouts.WEIGHT_SUFFIXES, ".json")):
             return None
         with suppress(NotFoundError, DeniedError):
             channel = _Channel([])
@@ -100,7 +103,7 @@ async def index_versioned(
     parts = [await job.run(read_changes, job, delta) for delta in chain]
     base = await index_plain(plain, replace(spec, version=None))
     index = await job.run(with_changes, job, base, [it for _, each in parts for it in each])
-    used = [*(delta.index for delta in chain), *(file for each, _ in parts for file in each)]
+    used = [*(delta.file for delta in chain), *(file for each, _ in parts for file in each)]
     return replace(index, files=[*base.files, *used], version=spec.version)
 
 

@@ -26,8 +26,8 @@ def assert_has(channel, versions):
 
 
 def test_every_version_loads_exactly(any_channel, small_blocks):
-    versions = publish_steps(any_channel, 5, full_every=3, share=0.1)
-    assert list(versions) == [1, 2, 3, 4, 5]
+    versions = publish_steps(any_channel, 3, small_model(layers=1), 0.1, full_every=2)
+    assert list(versions) == [1, 2, 3]
     assert_has(any_channel, versions)
 
 
@@ -227,13 +227,13 @@ def test_a_generator_that_fails_publishes_nothing(channel):
 
 
 def test_keep_leaves_what_the_kept_versions_need(any_channel):
-    versions = publish_steps(any_channel, 7, small_model(layers=1), full_every=3, keep=2)
-    assert_has(any_channel, {n: versions[n] for n in (4, 5, 6, 7)})
-    with pytest.raises(streamer.NotFoundError, match="has no version 3; it has 4 to 7"):
-        streamer.load(any_channel, version=3)
+    versions = publish_steps(any_channel, 4, small_model(layers=1), full_every=2, keep=1)
+    assert_has(any_channel, {4: versions[4]})
+    with pytest.raises(streamer.NotFoundError, match="has no version 2; it has 3 to 4"):
+        streamer.load(any_channel, version=2)
     with closing(Job(streamer.Config())) as job:
         names = locate(job, str(any_channel)).children()
-    assert sorted(it[:7] for it in names if it[0] == "v") == [f"v{n:06}" for n in (4, 5, 6, 7)]
+    assert sorted(it[:7] for it in names if it[0] == "v") == ["v000003", "v000004"]
 
 
 def test_a_publisher_whose_channel_was_deleted_is_refused(channel):

@@ -48,6 +48,11 @@ def test_every_option_applies_to_a_version(channel, small_blocks):
     assert streamer.verify(channel).checksums["XXH3-128"] >= nbytes(expected) / 4096
 
 
+def test_a_channel_may_be_named_like_a_file(tmp_path):
+    versions = publish_steps(tmp_path / "policy.ckpt", 1)
+    assert_identical(streamer.load(tmp_path / "policy.ckpt"), versions[1])
+
+
 def test_a_module_loads_a_version(channel):
     source, target = torch.nn.Linear(30, 30), torch.nn.Linear(30, 30)
     versions = publish_steps(channel, 3, source.state_dict())
@@ -165,6 +170,13 @@ def test_what_is_held_in_part_or_cast_comes_from_the_store(channel, tmp_path):
     some = {name: it for name, it in versions[3].items() if "gate" not in name}
     for held in (some, cast(versions[3], torch.half), {"other": torch.ones(1)}):
         assert_identical(update(channel, 3, write(held, tmp_path / "h.safetensors")), versions[4])
+
+
+def test_deltas_too_large_to_prefetch_are_read_as_needed(channel, tmp_path, monkeypatch):
+    monkeypatch.setattr("streamer.resolve.channels._PREFETCH_BYTES", 0)
+    versions = publish_steps(channel, 3)
+    held = write(versions[1], tmp_path / "held.safetensors")
+    assert_identical(update(channel, 1, held), versions[3])
 
 
 def test_a_wrong_base_is_refused(channel, tmp_path):

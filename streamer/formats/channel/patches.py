@@ -26,7 +26,8 @@ class Kind(IntEnum):
 
 def digest(data: Buffer | Bytes) -> bytes:
     hasher = xxhash.xxh3_128()
-    hasher.update(memoryview(data))  # Unlike the one-shot functions, it always releases the GIL.
+    # Unlike the one-shot functions, `update` releases the GIL in every release of xxhash.
+    hasher.update(data.data if isinstance(data, np.ndarray) else data)
     return hasher.digest()
 
 

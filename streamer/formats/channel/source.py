@@ -12,7 +12,6 @@ import numpy.typing as npt
 
 from streamer.errors import IntegrityError, quote
 from streamer.formats.index import Checksum, Index, TensorEntry
-from streamer.formats.parsing import take
 from streamer.formats.safetensors.checksums import ALGORITHM, hasher
 from streamer.runtime.job import Job
 from streamer.sources.base import Reader, Source
@@ -28,6 +27,8 @@ class Delta(NamedTuple):
     patches: npt.NDArray[Any]
     parts: Sequence[tuple[Source, int]]
     """The file that holds each part, and where the part starts in it."""
+    fetched: Sequence[bytes] = ()
+    """The parts' bytes, if they are in memory already."""
 
 
 class Base(NamedTuple):
@@ -72,7 +73,7 @@ class VersionSource(Source):
         self.extents = self._extents(base)
         self.starts = [extent.start for extent in self.extents]
         bases = {extent.source for extent in self.extents if extent.source}
-        parts = {source for delta in deltas for source, _ in delta.parts}
+        parts = {source for delta in deltas if not delta.fetched for source, _ in delta.parts}
         self.sequential = any(source.sequential for source in bases)
         patched = sum(int(delta.patches["size"].sum()) for delta in deltas)
         # Small deltas take more patching than fetching, and many readers would only get in the way.
@@ -157,8 +158,7 @@ class _Run:
     def take(self, nbytes: int) -> memoryview:
         """Fetch all at once, or a long chain would hold a connection for each delta."""
         if self.fetched is None:
-            with self.source.reader(self.offset, self.left) as reader:
-                self.fetched = memoryview(take(reader, self.left))
+            self.fetched = memoryview(self.source.read(self.offset, self.left))
         data, rest = self.fetched[:nbytes], self.fetched[nbytes:]
         self.fetched = rest or None
         return data
@@ -205,7 +205,11 @@ class _VersionReader(Reader):
             patches, copies = [], []
             for delta, (_, kind, width, part, offset, nbytes) in found[block]:
                 file, lead = delta.parts[part]
-                patches.append((kind, width, nbytes, patch_runs.add(file, lead + offset, nbytes)))
+                if delta.fetched:
+                    held = _Run(file, offset, fetched=memoryview(delta.fetched[part])[offset:])
+                else:
+                    held = patch_runs.add(file, lead + offset, nbytes)
+                patches.append((kind, width, nbytes, held))
             needs_base, at = not patches or patches[0][0] != Kind.WHOLE, block * size
             for first, last, base, offset in source.extents_in(at, at + size):
                 run = base and needs_base and self._base_runs.add(base, offset, last - first)

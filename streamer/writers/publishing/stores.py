@@ -43,7 +43,12 @@ def closed_on_fork() -> ExitStack:
     return stack
 
 
-os.register_at_fork(after_in_child=lambda: [lock.close() for lock in list(_locks)])
+def _close_locks() -> None:
+    for lock in list(_locks):
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_close_locks)
 
 
 def second_writer(channel: str) -> ConflictError:
