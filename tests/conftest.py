@@ -17,6 +17,10 @@ from tests.rigs.tensors import random_tensor, small_model, write
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# The tests already fill the cores, and torch's idle threads would only spin.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
 # No test may find the user's own accounts, or look for a metadata service.
 for variable in [name for name in os.environ if name.startswith(("AWS_", "STREAMER_"))]:
     if not variable.startswith("STREAMER_TESTS_"):
