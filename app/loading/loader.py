@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +24,8 @@ from streamer.stats import progress_bytes
 from streamer.units import GiB, KiB
 
 from ..logs import METRICS, event
-from ..peers.source import open_peers
+from ..peers.deltas import shared_deltas, update_in
+from ..peers.swarm import Swarm
 from ..schema import LoadRequest
 from ..store.budget import Allocation
 from ..store.evictor import Evictor
@@ -94,8 +95,8 @@ class Loader:
     evictor: Evictor
     config: Config
     allow: Sequence[str]
-    peers: Sequence[str]
-    token: str | None = field(repr=False)
+    swarm: Swarm | None
+    """`None` if the daemon has no peers."""
     max_loads: int
 
     def __post_init__(self) -> None:
@@ -339,16 +340,19 @@ class Loader:
 
     async def _fetch(self, job: Job, load: _Load, plan: LoadPlan, model: Model) -> None:
         assert model.loading is not None
-        progress, allocation, peers = model.loading.progress, model.loading.allocation, None
+        progress, allocation, with_peers = model.loading.progress, model.loading.allocation, None
         # Peers would send an encrypted model decrypted, and a refreshed one stale.
-        # A delta is less to fetch than a peer's copy.
-        is_plain = plan.spec.key is None and not model.freshness and load.intent.find is None
-        if self.peers and plan.layout.size and is_plain:
-            peers = partial(open_peers, self.peers, self.token, plan.info, plan.layout)
-        async with self._limits.transfer(plan, progress):
+        swarm = self.swarm if plan.spec.key is None and not model.freshness else None
+        async with self._limits.transfer(plan, progress), AsyncExitStack() as held:
+            held.enter_context(progress.transferring())
+            if swarm and (update := update_in(plan.source_index)):  # Less than a peer's copy.
+                await held.enter_async_context(
+                    shared_deltas(job, swarm, self.registry.budget, update)
+                )
+            elif swarm and plan.layout.size:
+                with_peers = partial(swarm.fill, plan.info.id, plan.layout, allocation)
             allocate = partial(self.evictor.allocate, allocation)
-            with progress.transferring():
-                allocation.table = await fill_resident(job, plan.layout, allocate, peers)
+            allocation.table = await fill_resident(job, plan.layout, allocate, with_peers)
         if (entry := load.intent.exactly) and entry.digest:
             model.digest = await _digest(job, model.info, allocation)
             _require_exactly(load, model.id, model)

@@ -32,7 +32,6 @@ EXTENSION = "streamer.connection"
 
 _COPY_BYTES = MiB
 _SLICE_SECONDS = 0.02
-_STALL_SECONDS = 60.0  # A reader that takes nothing for this long is disconnected.
 _threads = ThreadPoolExecutor(16, "sender")
 
 
@@ -43,6 +42,8 @@ class Body:
     segment: Segment
     file: File
     wanted: range
+    stall_seconds: float = 60.0
+    """A reader that takes nothing for this long is disconnected."""
 
     def __post_init__(self) -> None:
         self._window, self._window_start = HOST.allocate(0), 0
@@ -111,7 +112,7 @@ class Connection(H11Protocol):
     async def send_body(self, body: Body) -> bool:
         """Call once the head is sent. Returns False if the connection was lost or aborted."""
         try:
-            async with asyncio.timeout(_STALL_SECONDS):
+            async with asyncio.timeout(body.stall_seconds):
                 while self.transport.get_write_buffer_size() and not self.transport.is_closing():
                     await asyncio.sleep(0.001)
             if self.transport.is_closing():
@@ -121,7 +122,7 @@ class Connection(H11Protocol):
             try:
                 slices = _send_in_slices(out, body)
                 while await off_loop(lambda: next(slices, False)):
-                    await _writable(out)
+                    await _writable(out, body.stall_seconds)
             finally:
                 os.close(out)
         except OSError:
@@ -168,10 +169,10 @@ def _send(out: int, source: int, piece: memoryview | range) -> int:
     raise OSError("the segment ends early")
 
 
-async def _writable(fd: int) -> None:
+async def _writable(fd: int, seconds: float) -> None:
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_writer(fd, ready.set)
     try:
-        await asyncio.wait_for(ready.wait(), _STALL_SECONDS)
+        await asyncio.wait_for(ready.wait(), seconds)
     finally:
         loop.remove_writer(fd)

@@ -1,196 +1,189 @@
-"""The peers that hold a model, as one source that lasts for as long as any of them does.
+"""Asking one peer about one model, and reading its copy as a source.
 
 It does not use the library's HTTP transport, which would send the token through a proxy, and would
 retry where another peer or the origin is the better choice.
 """
 
-import itertools
-import logging
-import random
-import socket
+import json
+import math
+import secrets
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from http.client import HTTPResponse
-from typing import NamedTuple
+
+from pydantic import TypeAdapter
 
 from streamer.errors import SourceError
 from streamer.formats.safetensors import checksums
-from streamer.protocol.http_client import NETWORK_ERRORS, DirectConnection
-from streamer.resident.filling import Layout, table_of
+from streamer.protocol.http_client import NETWORK_ERRORS, DirectConnection, interrupt
 from streamer.runtime.job import Job
-from streamer.runtime.meter import Counter
-from streamer.sources.base import PROBE_BYTES, Reader, Source
-from streamer.urls import origin_of
+from streamer.sources.base import PROBE_BYTES, Reader, Source, map_errors
 
-from ..logs import event
-from ..store.model import ModelInfo
-from . import CHECKSUM, ROUTE, etag_of
+from . import AGE, CHECKSUM, PEER, ROUTE, SHARING_ROUTE, Call
+from .members import Peer
+from .schedule import Status
 
-_MAX_ASKED = 32  # Chosen at random, so that the cost of a load does not grow with the fleet.
-
-
-class Peer(NamedTuple):
-    url: str
-    address: str
-    """One of the addresses that the URL's host resolves to."""
-
-    def __str__(self) -> str:
-        return f"{self.address} port {origin_of(self.url).port}"
-
-    def connect(self, job: Job) -> DirectConnection:
-        return DirectConnection(job, self.url, address=self.address, connect_timeout=2, timeout=5)
+_CONNECT_SECONDS, _SILENT_SECONDS = 2, 5
+_STATUS = TypeAdapter(Status)
 
 
-class _NotHeldError(OSError):
-    """The peer works, but has no such model ready."""
+class DeclinedError(SourceError):
+    """The peer works, but is busy, or does not have that range now."""
 
 
-@asynccontextmanager
-async def open_peers(
-    urls: Sequence[str], token: str | None, info: ModelInfo, layout: Layout, job: Job
-) -> AsyncIterator[Source | None]:
-    """Ask the peers at `urls` for a model. Gives `None` if none of them holds it."""
-    etag = await job.run(lambda: etag_of(info.id, table_of(layout)))
-    source = PeerSource(job, info.id, etag, layout.size, token, verify=info.verified)
-    found = await job.map(peers_at, urls, _MAX_ASKED)
-    known = list({str(peer): peer for peers in found for peer in peers}.values())
-    asked = random.sample(known, min(len(known), _MAX_ASKED))
-    source.holders += itertools.compress(asked, await job.map(source.is_held_by, asked, _MAX_ASKED))
-    if layout.weak_version:
-        del source.holders[1:]  # Two peers may hold two contents under that one id.
-    if not source.holders:
-        yield None
-        return
-    yield source
-    event("taken_from_peers", id=info.id, bytes=source.received.value, complete=not job.stopped)
+class Link:
+    """Kept-alive connections to one peer. Its methods block, and raise `SourceError`."""
 
+    def __init__(
+        self, peer: Peer, model_id: str, etag: str, token: Callable[[], str | None]
+    ) -> None:
+        self.peer, self.model_id, self.etag, self._token = peer, model_id, etag, token
+        self._idle: list[DirectConnection] = []
+        self._route = SHARING_ROUTE
+        self._lineage = secrets.token_hex(8)  # For a peer that speaks only `v1`, and gives none.
 
-def peers_at(url: str) -> list[Peer]:
-    _, host, port = origin_of(url)
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except OSError as error:  # As for a headless Service with no pod ready yet.
-        _log_failure(url, error)
-        return []
-    return [Peer(url, address) for address in {str(it[4][0]) for it in found}]
+    def ask(self, job: Job, call: Call) -> Status:
+        if self._route == SHARING_ROUTE:
+            with self.request(job, call, None) as reply:
+                reply.read(PROBE_BYTES)
+                if reply.status != 404:
+                    return self.status_in(reply)
+            self._route = ROUTE
+        with self.request(job, call, range(1)) as reply:
+            reply.read(PROBE_BYTES)
+            status = self.status_in(reply)
+            # It cannot say when it read its bytes, so of a weak version they are never joined.
+            return (
+                status._replace(have=0) if call.weak and call.lineage != self._lineage else status
+            )
+
+    def status_in(self, reply: HTTPResponse) -> Status:
+        if reply.status in (401, 403):
+            raise SourceError("it refused the token; give every peer the same one")
+        if self._route == ROUTE and reply.status == 206:
+            return Status(str(self.peer), "ready", have=-1, lineage=self._lineage)
+        if self._route == ROUTE and reply.status in (404, 409, 412):
+            return Status(str(self.peer))
+        with suppress(ValueError, AttributeError):
+            fields = json.loads(reply.headers.get(PEER, "")).items()
+            return _STATUS.validate_python({k: it for k, it in fields if k in Status._fields})
+        raise SourceError(f"it answered HTTP {reply.status}, and not as a peer")
+
+    @contextmanager
+    def request(self, job: Job, call: Call, span: range | None) -> Iterator[HTTPResponse]:
+        """The connection is kept if the body reads the reply to its end."""
+        headers = {"If-Match": self.etag, PEER: call.model_dump_json()}
+        if span is not None:
+            headers |= {"Range": f"bytes={span.start}-{span.stop - 1}", CHECKSUM: "?1"}
+        if token := self._token():
+            headers["Authorization"] = f"Bearer {token}"
+        path = self._route.format(model_id=self.model_id)
+        with map_errors(_map_error, *NETWORK_ERRORS), ExitStack() as on_failure:
+            http, is_new = self._connection()
+            on_failure.callback(http.close)
+            with job.on_cancel(lambda: http.sock and interrupt(http.sock)):
+                for is_last in (is_new, True):
+                    try:
+                        http.request("GET", http.prefix + path, headers=headers)
+                        job.raise_if_cancelled()
+                        reply = http.getresponse()
+                        break
+                    except OSError as error:  # The peer may have closed it while it was idle.
+                        job.raise_if_cancelled()
+                        if is_last or isinstance(error, TimeoutError):
+                            raise
+                        http.close()
+                with reply:
+                    yield reply
+            if reply.length == 0:
+                on_failure.pop_all()
+                self._idle.append(http)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def _connection(self) -> tuple[DirectConnection, bool]:
+        with suppress(IndexError):
+            return self._idle.pop(), False
+        url, address, _ = self.peer
+        timeouts = {"connect_timeout": _CONNECT_SECONDS, "timeout": _SILENT_SECONDS}
+        return DirectConnection(None, url, address=address, **timeouts), True
 
 
 class PeerSource(Source):
-    """A segment that peers hold. A faster peer's connections are idle sooner, so it serves more."""
+    """A peer's segment. The last `fill` of each range checks it against the peer's checksum."""
 
     remote = True
 
-    def __init__(
-        self, job: Job, model_id: str, etag: str, size: int, token: str | None, *, verify: bool
-    ) -> None:
-        self.name, self.size, self.version = f"the peers of {model_id}", size, etag
-        self.holders: list[Peer] = []
-        self.received = Counter()
-        self._job, self._verify, self._path = job, verify, ROUTE.format(model_id=model_id)
-        self._headers = {"If-Match": etag} | ({CHECKSUM: "?1"} if verify else {})
-        if token:
-            self._headers["Authorization"] = f"Bearer {token}"
-        self._round_robin = itertools.count()
-        self._idle: deque[tuple[Peer, DirectConnection]] = deque()
-        self._connections = ExitStack()
-        job.add_cleanup(self._connections.close)
+    def __init__(self, job: Job, link: Link, call: Call, size: int) -> None:
+        self.name, self.size, self.version = f"the peer {link.peer}", size, link.etag
+        self.job, self.link, self.call = job, link, call
+        self.status: Status | None = None
+        self.checksum, self.age = "", math.inf
+        """These three are of the latest reply."""
 
     @cached_property
     def head(self) -> bytes:  # type: ignore[override]
         """Fetched on first use, since copying a segment does not need it."""
-        self.fill(0, [head := memoryview(bytearray(min(self.size, PROBE_BYTES)))])
+        with self.reader(0, nbytes := min(self.size, PROBE_BYTES)) as reader:
+            reader.fill([head := memoryview(bytearray(nbytes))])
         return bytes(head)
 
     def reader(self, offset: int, nbytes: int) -> Reader:
-        return _PeerReader(self, offset)
-
-    def is_held_by(self, peer: Peer) -> bool:
-        try:
-            with peer.connect(self._job) as connection:
-                self._receive(connection, 0, [memoryview(bytearray(1))])
-        except NETWORK_ERRORS as error:
-            self._job.raise_if_cancelled()
-            if not isinstance(error, _NotHeldError):
-                _log_failure(peer, error)
-            return False
-        return True
-
-    def fill(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        """Fill the buffers from any holder. One that fails is dropped, and the next is tried."""
-        while True:
-            peer, connection = self._take_connection()
-            try:
-                self._receive(connection, offset, buffers)
-            except NETWORK_ERRORS as error:
-                connection.close()
-                self._job.raise_if_cancelled()
-                with suppress(ValueError):  # Another reader has dropped it already.
-                    self.holders.remove(peer)
-                    _log_failure(peer, error)
-            else:
-                self._idle.append((peer, connection))
-                return self.received.add(sum(map(len, buffers)))
-
-    def _take_connection(self) -> tuple[Peer, DirectConnection]:
-        with suppress(IndexError):  # No idle one is left.
-            while True:
-                peer, connection = self._idle.pop()
-                if peer in self.holders:
-                    return peer, connection
-                connection.close()
-        if not (holders := self.holders[:]):
-            raise SourceError(f"{self.name} have all failed")
-        peer = holders[next(self._round_robin) % len(holders)]
-        return peer, self._connections.enter_context(peer.connect(self._job))
-
-    def _receive(self, http: DirectConnection, start: int, buffers: Sequence[memoryview]) -> None:
-        timeout, due = self._job.config.timeout, sum(map(len, buffers))
-        deadline, hasher = time.monotonic() + timeout, checksums.hasher()
-        span = f"{start}-{start + due - 1}"
-        headers = self._headers | {"Range": f"bytes={span}"}
-        http.request("GET", http.prefix + self._path, headers=headers)
-        with http.getresponse() as reply:
-            self._require_range(reply, span, due)
-            for buffer in buffers:
-                rest = buffer
-                while rest:
-                    if not (count := reply.fp.readinto1(rest)):
-                        raise OSError(f"it hung up with {due} bytes still due")
-                    if time.monotonic() > deadline:
-                        raise OSError(f"it took over {timeout:g} s for one range")
-                    rest, due = rest[count:], due - count
-                    self._job.meter.received(count)
-                if self._verify:
-                    hasher.update(buffer)
-        if self._verify and hasher.digest().hex() != reply.headers[CHECKSUM]:
-            raise OSError(f"its bytes at {start} were damaged on the way")
-
-    def _require_range(self, reply: HTTPResponse, span: str, nbytes: int) -> None:
-        if reply.status in (404, 409):
-            raise _NotHeldError("it does not hold the model")
-        if reply.status == 401:
-            raise OSError("it refused the token; give every peer the same one")
-        given = (reply.status, reply.headers["ETag"], reply.length)
-        ranged = reply.headers.get("Content-Range", "").startswith(f"bytes {span}/")
-        if not ranged or given != (206, self.version, nbytes):
-            raise OSError(f"it answered HTTP {reply.status}, and not with that range of that model")
+        return _PeerReader(self, range(offset, offset + nbytes))
 
 
-@dataclass
 class _PeerReader(Reader):
-    source: PeerSource
-    offset: int
+    def __init__(self, source: PeerSource, span: range) -> None:
+        self._job, self._span, self._hasher = source.job, span, checksums.hasher()
+        self._deadline = time.monotonic() + source.job.config.timeout
+        with ExitStack() as held:
+            self._reply = reply = held.enter_context(
+                source.link.request(source.job, source.call, span)
+            )
+            source.status = source.link.status_in(reply)
+            if reply.status != 206:
+                reply.read(PROBE_BYTES)
+            else:
+                _require_range(reply, span, source.link.etag)
+                source.checksum = reply.headers.get(CHECKSUM, "")
+                with suppress(ValueError):
+                    source.age = float(reply.headers.get(AGE, ""))
+                self._held = held.pop_all()
+                return
+        raise DeclinedError(f"{source.name} cannot send the bytes at {span.start} now")
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
-        if nbytes := sum(map(len, buffers)):
-            self.source.fill(self.offset, buffers)
-            self.offset += nbytes
+        reply = self._reply
+        with map_errors(_map_error, *NETWORK_ERRORS):
+            for buffer in buffers:
+                while buffer:
+                    assert reply.length is not None
+                    if not (count := reply.fp.readinto1(buffer)):
+                        raise SourceError(f"it hung up with {reply.length} bytes still due")
+                    if time.monotonic() > self._deadline:
+                        raise SourceError(
+                            f"it took over {self._job.config.timeout:g} s for one range"
+                        )
+                    self._hasher.update(buffer[:count])
+                    buffer, reply.length = buffer[count:], reply.length - count
+                    self._job.meter.received(count)
+        if not reply.length and self._hasher.digest().hex() != reply.headers[CHECKSUM]:
+            raise SourceError(f"its bytes at {self._span.start} are damaged")
+
+    def close(self) -> None:
+        self._held.close()
 
 
-def _log_failure(peer: Peer | str, error: Exception) -> None:
-    cause = str(error) if isinstance(error, OSError) else f"broken HTTP ({type(error).__name__})"
-    event("peer_failed", logging.WARNING, peer=str(peer), message=cause)
+def _require_range(reply: HTTPResponse, span: range, etag: str) -> None:
+    ranged = reply.headers.get("Content-Range", "").startswith(f"bytes {span[0]}-{span[-1]}/")
+    if not ranged or (reply.headers["ETag"], reply.length) != (etag, len(span)):
+        raise SourceError("it answered, but not with that range of that model")
+
+
+def _map_error(error: Exception) -> SourceError:
+    is_os = isinstance(error, OSError)
+    return SourceError(str(error) if is_os else f"broken HTTP ({type(error).__name__})")

@@ -54,7 +54,7 @@ async def _run(settings: Settings, http: socket.socket, attach: socket.socket) -
         loop.add_signal_handler(number, stopping.set)
     loop.set_default_executor(ThreadPoolExecutor(1))  # For aiofiles.
     services = await build_services(settings)
-    registry = services.registry
+    registry, services.swarm.port = services.registry, http.getsockname()[1]
     config = uvicorn.Config(
         make_app(services, attach.getsockname()),
         interface="asgi3",

@@ -88,18 +88,25 @@ async def _answer(
         reply = refusal(412, ConflictError.code, "that is now another model; start again")
         return await reply(scope, receive, send)
     unchanged = asked.get("if-range", etag) == etag
-    part = _range(asked.get("range", ""), file.size) if unchanged else None
+    part = parse_range(asked.get("range", ""), file.size) if unchanged else None
     if part is not None and not part:
         reply = refusal(416, "bad_range", f"the file has {file.size} bytes; ask within them")
         reply.headers["Content-Range"] = f"bytes */{file.size}"
         return await reply(scope, receive, send)
     body = Body(segment, file, part or range(file.size))
-    headers = {"Content-Length": str(len(body.wanted)), "ETag": etag, "Accept-Ranges": "bytes"}
+    headers = {"ETag": etag, "Accept-Ranges": "bytes"}
     if part:
         headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{file.size}"
     if CHECKSUM in asked:
         headers[CHECKSUM] = await off_loop(body.checksum)
-    status, head = 206 if part else 200, Response(headers=headers, media_type=Download.media_type)
+    await send_body(206 if part else 200, headers, body, scope, receive, send)
+
+
+async def send_body(
+    status: int, headers: dict[str, str], body: Body, scope: Scope, receive: Receive, send: Send
+) -> None:
+    headers = headers | {"Content-Length": str(len(body.wanted))}
+    head = Response(headers=headers, media_type=Download.media_type)
     await send({"type": "http.response.start", "status": status, "headers": head.raw_headers})
     if scope["method"] == "HEAD" or await scope["extensions"][EXTENSION].send_body(body):
         return await send({"type": "http.response.body"})
@@ -107,7 +114,7 @@ async def _answer(
         pass
 
 
-def _range(header: str, size: int) -> range | None:
+def parse_range(header: str, size: int) -> range | None:
     """`None` for the whole file: HTTP lets a server ignore several ranges, or a senseless one."""
     match = _RANGE.fullmatch(header.strip())
     if match is None or not (match[1] or match[2]):

@@ -23,6 +23,7 @@ from .downloads import add_download_routes
 from .events import Events, EventStream
 from .metrics import render_metrics
 from .names import add_name_routes
+from .peer_routes import add_peer_routes
 from .publishing import add_publishing_routes
 from .replies import JsonReply, answer_errors, refusal, status_page
 from .services import Services
@@ -121,6 +122,7 @@ def _add_model_routes(app: FastAPI, services: Services) -> None:
         return EventStream(watchers.follow(registry.latest(name), name))
 
     add_download_routes(app, registry)
+    add_peer_routes(app, registry, services.swarm)
 
     @app.get("/models/{name:path}", response_model=ModelStatus)
     async def status(name: str) -> JsonReply:

@@ -15,6 +15,8 @@ from ..loading.following import Followers
 from ..loading.limits import MAX_TRANSFERS
 from ..loading.loader import Loader
 from ..loading.startup import Preloads, adopt, follow_flags
+from ..peers.members import Members
+from ..peers.swarm import Swarm
 from ..store.budget import MemoryBudget, default_host_budget
 from ..store.evictor import Evictor
 from ..store.registry import Registry
@@ -31,6 +33,7 @@ class Services:
     registry: Registry
     loader: Loader
     preloads: Preloads
+    swarm: Swarm
     token: str | None = field(repr=False)
     instance: str = field(default_factory=lambda: secrets.token_hex(8))
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
@@ -66,8 +69,10 @@ async def build_services(settings: Settings) -> Services:
         staging_bytes=staging, cache_dir=settings.cache_dir, cache_bytes=settings.cache_size
     )
     token = settings.token
-    loader = Loader(evictor, config, settings.allow, settings.peer, token, settings.max_loads)
-    return Services(evictor.registry, loader, Preloads(flags, loader), token)
+    swarm = Swarm(Members(settings.peer), lambda: token)
+    peers = swarm if settings.peer else None
+    loader = Loader(evictor, config, settings.allow, peers, settings.max_loads)
+    return Services(evictor.registry, loader, Preloads(flags, loader), swarm, token)
 
 
 def _staging_and_headroom(gpus: int) -> tuple[int, int]:

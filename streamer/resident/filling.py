@@ -3,39 +3,33 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from streamer.config import Config
 from streamer.devices import Device
 from streamer.devices.memory import Memory
-from streamer.errors import SourceError
 from streamer.formats.index import Index
-from streamer.planning.blocks import Block, raw_block
+from streamer.planning.blocks import Block
 from streamer.planning.plan import Plan, make_plan
 from streamer.planning.selection import targets_for
 from streamer.protocol.arrivals import covers, with_range
 from streamer.protocol.table import encode_table
-from streamer.runtime.job import Job, Stopped
-from streamer.runtime.meter import Meter
-from streamer.sources.base import Source
+from streamer.runtime.job import Job
 from streamer.spec import LoadSpec
 from streamer.transfer.allocation import watch_gpus
 from streamer.transfer.destination import Destination, Release
 from streamer.transfer.executor import execute
-from streamer.units import MiB, align
+from streamer.units import align
 
 from .announcing import cut_slabs, is_final_on_arrival
 from .segments import MemfdSegment, Segment
 
 _ALIGNMENT = 256
-_REPLICA_READERS = 8
-_REPLICA_CHUNK_BYTES = 8 * MiB
 
-OpenReplica = Callable[[Job], AbstractAsyncContextManager[Source | None]]
-"""Opens another daemon's segment of the same model and layout, if any daemon has one."""
+Fill = Callable[[Job, "SegmentDestination"], Awaitable[None]]
+"""Fills every block of a segment with the help of other daemons."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,7 @@ class Layout:
     stored_bytes: int
     """Its weights as the source stores them, before any cast."""
     weak_version: bool
-    """A replica with the same id may hold other bytes than the source does now."""
+    """A peer's copy with the same id may hold other bytes than the source does now."""
 
 
 def model_id(index: Index, spec: LoadSpec, device: str) -> str:
@@ -107,20 +101,20 @@ def copy_to_host(job: Job, old: Segment, table: bytes, make_segment: Callable[[]
 
 
 async def fill_resident(
-    job: Job, layout: Layout, make_segment: Callable[[], Segment], replica: OpenReplica | None
+    job: Job, layout: Layout, make_segment: Callable[[], Segment], with_peers: Fill | None
 ) -> bytes:
     """Fill and seal a segment, and return its table. The caller made room, and closes it."""
     await job.run(watch_gpus, job, layout.plan.blocks)
     segment = await job.run(make_segment)
-    destination = await job.run(_SegmentDestination, segment, layout)
+    destination = await job.run(SegmentDestination, segment, layout)
     make_table = cache(partial(table_of, layout))
     if destination.announces:
         segment.early_table = make_table
     try:
-        plan = layout.plan
-        if replica and not segment.arrived:
-            plan = await _copy_replica(job, layout, destination, replica)
-        await execute(job, await job.run(destination.left_of, job, plan), destination)
+        if with_peers and not segment.arrived:
+            await with_peers(job, destination)
+        else:
+            await execute(job, await job.run(destination.left_of, job, layout.plan), destination)
         job.meter.hold_host_figure()
     finally:
         await job.run(destination.mapping.clear)
@@ -129,7 +123,7 @@ async def fill_resident(
     return table
 
 
-class _SegmentDestination(Destination):
+class SegmentDestination(Destination):
     has_memory = True
 
     def __init__(self, segment: Segment, layout: Layout) -> None:
@@ -154,73 +148,18 @@ class _SegmentDestination(Destination):
                 continue
             job.meter.total_bytes += block.stored_bytes
             job.meter.total_tensors += len(block.slots)
-            _count_as_loaded(job.meter, block)
+            job.meter.completed.add(block.stored_bytes)
+            job.meter.tensors.add(len(block.slots))
         return replace(plan, blocks=left)
 
     def memory_for(self, block: Block) -> Memory:
         return self.mapping[0][block.start : block.start + block.nbytes]
 
     def receive(self, block: Block, memory: list[Memory], release: Release) -> None:
-        if self.announces and block.nbytes:
-            stop = self._padded.get(stop := block.start + block.nbytes, stop)
-            self._segment.arrived = with_range(self._segment.arrived, block.start, stop)
+        self.announce(range(block.start, block.start + block.nbytes))
 
-
-def _count_as_loaded(meter: Meter, block: Block) -> None:
-    meter.completed.add(block.stored_bytes)
-    meter.tensors.add(len(block.slots))
-
-
-class _ReplicaDestination(Destination):
-    """Takes blocks of raw bytes, and counts the model's blocks that they stand for."""
-
-    has_memory, counted = True, False
-
-    def __init__(self, job: Job, segment: _SegmentDestination, layout: Layout) -> None:
-        self._meter, self._segment, self.prefault = job.meter, segment, segment.prefault
-        self.left = {block.start: block for block in layout.plan.blocks if block.nbytes}
-        self._is_final = not layout.weak_version  # Or else the origin may replace them all.
-
-    def memory_for(self, block: Block) -> Memory:
-        return self._segment.memory_for(block)
-
-    def receive(self, block: Block, memory: list[Memory], release: Release) -> None:
-        _count_as_loaded(self._meter, self.left.pop(block.start))
-        if self._is_final:
-            self._segment.receive(block, memory, release)
-
-    def count_left(self, sign: int) -> None:
-        self._meter.total_bytes += sign * sum(block.stored_bytes for block in self.left.values())
-        self._meter.total_tensors += sign * sum(len(block.slots) for block in self.left.values())
-
-
-async def _copy_replica(
-    job: Job, layout: Layout, segment: _SegmentDestination, open_replica: OpenReplica
-) -> Plan:
-    """Copy from a replica for as long as it lasts, and return a plan for the rest.
-
-    If the replica may hold another version, the rest is everything, so that the two never mix.
-    """
-    config = replace(job.config, readers=_REPLICA_READERS, chunk_bytes=_REPLICA_CHUNK_BYTES)
-    copying, plan = job.child(config), layout.plan
-    async with open_replica(copying) as source:
-        if source is None:
-            return plan
-        destination = _ReplicaDestination(job, segment, layout)
-        blocks = [
-            replace(raw_block(block.device, [(source, start, block.nbytes, 0)]), start=start)
-            for start, block in destination.left.items()
-        ]
-        destination.count_left(1)
-        with suppress(Stopped):
-            await execute(copying, Plan(config, blocks), destination)
-        destination.count_left(-1)  # The plan for the rest counts them again.
-    job.raise_if_cancelled()
-    if copying.failure is not None and not isinstance(copying.failure, SourceError):
-        raise copying.failure
-    if destination.left and layout.weak_version:
-        old, job.meter = job.meter, Meter()  # Count the bytes from zero again.
-        job.meter.started, job.meter.gpu = old.started, old.gpu
-        return plan
-    left = [block for block in plan.blocks if not block.nbytes or block.start in destination.left]
-    return replace(plan, blocks=left) if destination.left else Plan(plan.config, left)
+    def announce(self, span: range) -> None:
+        """Tell the clients that have attached early that these bytes are final."""
+        if self.announces and span:
+            stop = self._padded.get(span.stop, span.stop)
+            self._segment.arrived = with_range(self._segment.arrived, span.start, stop)

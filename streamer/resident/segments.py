@@ -105,21 +105,22 @@ class HostSegment(Segment):
 class MemfdSegment(HostSegment):
     def __init__(self, nbytes: int) -> None:
         super().__init__(create_memfd("streamer-model"), nbytes)
-        self._sealed = self._lent_early = False
+        self._sealed = False
 
     def seal(self, table: bytes) -> None:
         super().seal(table)
         try:
             seal_memfd(self.fd)
             self._sealed = True
-        except OSError as error:  # A client is reading a page. It is sealed for others already.
-            if error.errno != errno.EBUSY or not self._lent_early:
+        except OSError as error:
+            if error.errno != errno.EBUSY:
                 raise
+            # A client is reading a page, or one is on its way to a peer. No way to write is left.
+            seal_memfd_for_others(self.fd)
 
     def descriptor_for_client(self) -> int:
         if self._sealed:
             return super().descriptor_for_client()
-        self._lent_early = True
         seal_memfd_for_others(self.fd)
         os.fchmod(self.fd, 0o400)  # Or a client could open it again for writing, and add seals.
         return self._open_again()

@@ -151,7 +151,7 @@ class Meter:
     def snapshot(self, *, done: bool = False) -> Stats:
         if self.upstream and not done and self.completed.value <= self.upstream.bytes:
             return replace(self.upstream, done=False)
-        completed, read = self._live_bytes()
+        completed, read = self.live_bytes()
         return Stats(
             done=done,
             path=self.path,
@@ -170,7 +170,7 @@ class Meter:
             gpu_memory=self.gpu.sample() if self.gpu else None,
         )
 
-    def _live_bytes(self) -> tuple[int, int]:
+    def live_bytes(self) -> tuple[int, int]:
         """The bytes completed and the bytes read, with those of chunks that are still arriving."""
         with self._showing:
             # A chunk leaves the arrivals before it joins the counters. Reading the counters first

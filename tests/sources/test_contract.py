@@ -25,8 +25,9 @@ from streamer.runtime.guard import Guard
 from streamer.runtime.job import Job
 from streamer.sources.base import is_web_page
 from streamer.sources.cache import Locator
-from streamer_app.peers import etag_of
-from streamer_app.peers.source import PeerSource, peers_at
+from streamer_app.peers import Call, etag_of
+from streamer_app.peers.members import peers_at
+from streamer_app.peers.source import Link, PeerSource
 from tests.rigs.tensors import assert_identical, write, write_sharded
 from tests.sources.conftest import STORES, make_store
 
@@ -71,8 +72,10 @@ def from_daemon(request, through):
     (source,) = run_blocking(index_grant(job, grant)).files
     if through == "peer":
         etag = etag_of(model.id, grant.table)
-        source = PeerSource(job, model.id, etag, len(data), None, verify=True)
-        source.holders += peers_at(request.getfixturevalue("daemon").url)
+        [peer] = peers_at(request.getfixturevalue("daemon").url)
+        request.addfinalizer((link := Link(peer, model.id, etag, lambda: None)).close)
+        call = Call(instance="", port=0, began=0, owning=False, age=0, weak=False, lineage="")
+        source = PeerSource(job, link, call, len(data))
     return source, data
 
 

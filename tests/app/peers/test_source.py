@@ -9,7 +9,7 @@ import torch
 
 import streamer
 from streamer.errors import OptionError
-from streamer_app.peers.source import peers_at
+from streamer_app.peers.members import peers_at
 from streamer_app.server.settings import read_settings
 from tests.app.peers.relay import start_relay
 from tests.distributed.pieces import views
