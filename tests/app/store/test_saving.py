@@ -23,7 +23,7 @@ def test_replies_wait_for_the_state_but_the_probe_does_not(start, checkpoint, tm
         finally:
             manifest = json.loads(draft.read_text())
         assert [reply.exception() for reply in replies] == [None] * 3
-    assert (manifest["version"], manifest["models"][0]["names"]) == (1, {"m": False})
+    assert (manifest["version"], manifest["models"][0]["names"]) == (2, {"m": False})
 
 
 async def test_changes_during_a_write_share_the_next_one():
