@@ -106,9 +106,9 @@ class _Download:
         job, sources, via = self.job, [self.source], self.via
         spec = replace(self.spec, include=None, exclude=())
         [place] = await find_stand_ins(job, sources, via, spec)
-        if place and not (place.stand_in.files.origins and place.stand_in.files.version is None):
+        if place and (place.stand_in.files.joined or not place.stand_in.files.origins):
             files = await fetch_folder(job, sources, code=True, via=via)
-            has_weights = files.held or files.version or not files.files
+            has_weights = files.held or files.joined or not files.files
             index = await resolve(job, sources, spec, via=via) if has_weights else None
         elif spec.version is not None or HEAD in (listing := await self._list()).paths:
             index = await resolve(job, sources, spec)

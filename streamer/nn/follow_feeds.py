@@ -1,5 +1,6 @@
 """Where a follower's versions come from: a channel that it reads itself, or a daemon's name."""
 
+import asyncio
 import hashlib
 import mmap
 import os
@@ -44,6 +45,7 @@ from streamer.urls import expand_home, redact, scheme_of
 
 Version = int | str
 _LOOKS_PER_JOB = 200
+_LOADING_SECONDS = 0.05
 # After this many failed checks, read without the held bytes, in case those are at fault.
 _AFRESH_AFTER = (1, 8, 64, 512)
 
@@ -137,7 +139,8 @@ class _ChannelFeed(Feed):
         spec = LoadSpec(version=int(offer.version))
         try:
             async with open_job(self._config) as job:
-                index = await resolve_update(job, self._channel, spec, base and base.version, base)
+                held = base.version if base else None
+                index = await resolve_update(job, self._channel, spec, held, base)
                 layout = await job.run(layout_for, index, spec, HOST, self._config)
                 await job.run(job.claim_memory, self.name, layout.size)
                 filled = _Filled(HOST.allocate(layout.size))
@@ -170,8 +173,8 @@ class _NameFeed(Feed):
         self._client, self._model, self._config = client, name, options.config
 
     async def newest(self) -> tuple[Offer, StreamerError | None]:
-        while (status := await self._status()).id and status.state == "loading":
-            await self._client._follow(status, lambda _: None)
+        while _is_arriving(status := await self._status()):
+            await asyncio.sleep(_LOADING_SECONDS)
         failure = status.error or (status.following and status.following.error)
         trouble = error_for(failure.code, failure.message) if failure else None
         if status.state != "ready":
@@ -216,7 +219,7 @@ class _FollowedFeed(_NameFeed):
     def __init__(
         self, client: DaemonClient, channel: str, options: Options, gpu: torch.device | None
     ) -> None:
-        self._channel = channel
+        self._channel, self._has_asked = channel, False
         self._fields: LoadFields = _fields(replace(options, spec=LoadSpec()))
         self._device = "cpu" if gpu is None else f"GPU-{cuda.gpu_uuid(gpu.index)}"
         digest = hashlib.sha256(f"{self._device} {channel}".encode(errors="replace")).hexdigest()
@@ -225,8 +228,10 @@ class _FollowedFeed(_NameFeed):
 
     async def _status(self) -> ModelStatus:
         with suppress(UnknownModelError):  # The daemon is new, or has let the name go.
-            if (status := await super()._status()).following:
+            # Another follower's request may not have been answered yet, so make our own too.
+            if (status := await super()._status()).following and (status.id or self._has_asked):
                 return status
+        self._has_asked = True
         return await self._load({"name": self._model, "follow": True})
 
     async def _load_earlier(self, version: Version) -> Offer:
@@ -271,6 +276,13 @@ def _staged(offer: Offer, source: _InMemory, placed: list[Placed], is_attached: 
     entries = [TensorEntry(*row[:3], source, *row[3:]) for row in placed]
     tensors = dict(tensors_from_block(source.memory, placed))
     return Staged(offer, Index(entries, [source], "resident"), tensors, is_attached)
+
+
+def _is_arriving(status: ModelStatus) -> bool:
+    """A name whose channel is empty counts as loading too, but has nothing to wait for."""
+    follows = status.following
+    has_version = follows is not None and follows.newest is not None and not follows.error
+    return status.state == "loading" and (bool(status.id) or has_version)
 
 
 def _offer(version: int, channel_id: str) -> Offer:

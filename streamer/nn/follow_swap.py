@@ -224,7 +224,7 @@ class ModuleHolder(Holder):
             fits = fits and value.is_contiguous() and value.data_ptr() not in mapped
             if fits and swap.staged.is_attached and entry is not None:
                 mapped.add(value.data_ptr())
-                return _put(swap, weight, value)
+                return _put(swap, weight, value.data)  # Not a view, as a scalar is.
             memory = torch.empty(value.shape, dtype=dtype, device=weight.device.name)
             _put(swap, weight, memory)
             swap.resurvey = True
@@ -248,16 +248,18 @@ class ModuleHolder(Holder):
 
 def _put(swap: Swap, weight: Weight, new: torch.Tensor) -> None:
     """Have the weight use this memory, and stay the same object where torch allows that."""
-    if weight.tensor.is_meta or weight.shard:
+    # A view would go on holding its base, and so the old version.
+    if weight.tensor.is_meta or weight.shard or weight.tensor._base is not None:
         swap.replacements.append((weight, new))
         swap.resurvey = True
         return
     for held in _objects_of(weight):
-        if held.is_inference():  # Given other data, it would lack a version counter.
-            with torch.inference_mode():
-                storage, offset = new.untyped_storage(), int(new.storage_offset())
-                new_here = new.new_empty(0).set_(storage, offset, new.shape, new.stride())
-        swap.remaps.append((held, new_here if held.is_inference() else new))
+        # An inference tensor has no version counter, so its data must be of that kind too.
+        with torch.inference_mode(held.is_inference()):
+            storage, offset = new.untyped_storage(), int(new.storage_offset())
+            swap.remaps.append(
+                (held, new.new_empty(0).set_(storage, offset, new.shape, new.stride()))
+            )
 
 
 def _objects_of(weight: Weight) -> list[torch.Tensor]:
