@@ -41,7 +41,9 @@ class Model:
     def __init__(self, folder):
         self.folder, self.tensors = folder, load_file(folder / "model.safetensors")
         with engine(folder, "auto") as call:
-            self.answer = call(generate)
+            # A prompt that is partly cached is summed in another order, which moves the last bits.
+            answer = call(generate)
+        self.answer = [(token, pytest.approx(logprob, abs=1e-4)) for token, logprob in answer]
 
 
 @pytest.fixture(scope="session")
