@@ -25,7 +25,7 @@ MOST_CONTACTS = 96
 _ALL_ASKED = 32  # A list of up to this many is asked whole. It also bounds the blind guesses.
 _NEIGHBOURS, _NEAR_NEIGHBOURS = 16, 12
 _POLL_SECONDS, _SLOW_POLL_SECONDS = 0.03, 5.0  # The first is for each neighbour that is loading.
-_FIRST_ANSWER_SECONDS = 1.0
+_FIRST_ANSWER_SECONDS = 2.0
 _BUSY_SECONDS = 0.1
 _COLD_SECONDS, _PATIENCE_SECONDS = 2.0, 10.0
 _CLAIMS_AT_ONCE = 2
@@ -90,7 +90,8 @@ class Schedule:
         self.owning = True
         self._members: Mapping[str, bool] = {}
         self._contacts: dict[str, _Contact] = {}
-        self._dropped: set[str] = set()
+        self._dropped: dict[str, str] = {}
+        """The instance that each had, if it ever answered."""
         self._loaders: dict[str, float] = {}
         self.earliest: list[Loader] = []
         self._calls: dict[str, tuple[float, Status]] = {}
@@ -141,6 +142,11 @@ class Schedule:
 
     def called(self, address: str, status: Status, now: float) -> None:
         """A peer that loads the model has asked. It may be listed under another address."""
+        if status.instance not in self._calls and self._dropped.get(address) not in (
+            None,
+            status.instance,
+        ):
+            del self._dropped[address]  # It was not listening yet, or it has restarted.
         self._calls[status.instance] = now, status
         for contact in self._contacts.values():
             if (old := contact.status) and old.instance == status.instance:
@@ -149,15 +155,17 @@ class Schedule:
                 elif status.owning and not old.owning:
                     contact.status, contact.due = old._replace(owning=True), now
         self.learn([(address, status.began)])
-        if status.owning and self.owning and address in self._members:
-            self._add(address, now, sampled=False)
+        is_small = len(self._members) <= _ALL_ASKED
+        if address in self._members and (is_small or (status.owning and self.owning)):
+            self._add(address, now, sampled=is_small)
 
     def heard(self, address: str, status: Status, asked: float, now: float) -> None:
         """The answer to a question, or the status that came with a range."""
         if (contact := self._contacts.get(address)) is None or asked < contact.asked:
             return
         if status.instance == self._instance:
-            return self.drop(address)
+            self.drop(address)
+            return
         called, as_caller = self._calls.get(status.instance, (-math.inf, status))
         if called >= asked and status.state == "idle":  # It has begun since it answered.
             status = as_caller._replace(loaders=status.loaders)
@@ -189,14 +197,17 @@ class Schedule:
 
     def drop(self, address: str) -> bool:
         """Talk no more to a peer. Returns False if it was dropped already."""
-        self._dropped.add(address)
+        contact = self._contacts.pop(address, None)
+        self._dropped.setdefault(
+            address, contact.status.instance if contact and contact.status else ""
+        )
         self._forget(address)
-        return self._contacts.pop(address, None) is not None
+        return contact is not None
 
     def took(self, address: str, number: int, arrived: bool, now: float) -> None:
         """A take has ended. If its range has not arrived, the peer was busy, or has failed."""
         self._taking &= ~(1 << number)
-        if contact := self._contacts.get(address):
+        if (contact := self._contacts.get(address)) and contact.takes:
             contact.takes -= 1
             contact.busy_until = 0.0 if arrived else now + _BUSY_SECONDS
         if arrived:

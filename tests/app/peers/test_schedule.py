@@ -1,9 +1,11 @@
 """The scheduling, in simulated fleets. A simulation fails if a node never finishes."""
 
+from random import Random
+
 import pytest
 
 from benchmarks.fleet_simulation import Fleet, simulate
-from streamer_app.peers.schedule import MOST_CONTACTS
+from streamer_app.peers.schedule import MOST_CONTACTS, Schedule, Status
 
 SMALL = {"model_bytes": 2**27, "link_rate": 2**26, "origin_rate": 2**26, "step": 0.02}
 
@@ -31,3 +33,23 @@ def test_frozen_owners_cost_only_bytes(nodes, frozen):
 @pytest.mark.parametrize("seed", range(3))
 def test_lists_that_disagree_cost_only_bytes(seed):
     assert simulate(Fleet(10, listed=0.7, seed=seed, **SMALL)).copies_from_origin < 5
+
+
+def test_a_peer_that_was_not_listening_yet_is_asked_again_but_a_faulty_one_is_not():
+    schedule = Schedule("model", "me", 1.0, [1, 2], Random(0), 0.0)
+    schedule.set_members({"late": True, "faulty": True}, [], 0.0)
+    assert schedule.asks(0.0) == ["late", "faulty"]
+    schedule.heard("faulty", Status("f", "loading", 2.0), 0.0, 0.1)
+    for address in ("late", "faulty"):
+        schedule.drop(address)
+    schedule.called("late", Status("l", "loading", 3.0, owning=True), 1.0)
+    schedule.called("faulty", Status("f", "loading", 2.0, owning=True), 1.0)
+    assert schedule.asks(1.0) == ["late"]
+
+
+def test_hearsay_adds_no_address():
+    schedule = Schedule("model", "me", 1.0, [1, 2], Random(0), 0.0)
+    schedule.set_members({"listed": True}, [("stranger", 0.1)], 0.0)
+    schedule.heard("listed", Status("l", "loading", 2.0, loaders=[("stranger", 0.1)]), 0.0, 0.1)
+    schedule.called("stranger", Status("s", "loading", 0.1, owning=True), 0.1)
+    assert schedule.asks(60.0) == ["listed"]

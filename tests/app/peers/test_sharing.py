@@ -96,7 +96,7 @@ def test_one_copy_leaves_the_origin(daemons, site, file, options):
             len(tensors),
             status.stats.total_bytes,
         )
-    # A daemon whose first question waits over a second on a busy machine reads a claim twice.
+    # A daemon whose first question waits for seconds on a busy machine reads a claim twice.
     assert site.origin.served < 1.8 * path.stat().st_size
     assert (spare.client.models(), used(spare)) == ([], 0)
 
