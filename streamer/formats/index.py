@@ -1,7 +1,7 @@
 """What a checkpoint holds and where. Formats validate these; later stages trust them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import repeat
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -67,6 +67,7 @@ class Index:
     metadata: dict[str, str] = field(default_factory=dict)
     checks: Sequence[Checksum] = ()
     """Filled only when the load verifies, or applies a trainer's deltas."""
+    _: KW_ONLY
     unchecked: Sequence[TensorEntry] = ()
     """The entries that no checksum covers. A format that gives no `checks` may leave it empty."""
     checks_are_partial: bool = False

@@ -189,6 +189,7 @@ def test_tensorizer_dimensions_above_32_bits(tmp_path, key):
 
 
 @pytest.mark.parametrize("key", [KEY, "pässphrase"])
+@pytest.mark.filterwarnings("error::streamer.StreamerWarning")
 def test_encryption(tmp_path, key):
     sizes = (1, (2 << 20) - 1, 2 << 20, (4 << 20) + 1)
     tensors = {f"t{size}": random_tensor((size,), torch.uint8, size) for size in sizes}

@@ -72,7 +72,9 @@ def read_index(source: Source, context: Context) -> Index:
             name, make = _HASHES[kind]
             checks.append(Checksum(*span, name, partial(make, header.hashed), digest, subject))
     unchecked = [e for e in entries if not found[e.name].digests] if context.verify else []
-    index = Index(entries, [source], "tensorizer", {}, checks, unchecked, encrypted)
+    index = Index(
+        entries, [source], "tensorizer", {}, checks, unchecked=unchecked, encrypted=encrypted
+    )
     swaps = {row.name: Fixup(swap=True) for row in rows if row.big_endian and row.nbytes}
     return with_fixups(job, index, swaps)
 
