@@ -218,7 +218,8 @@ class _Follower:
             model = holder.model if held and holder and not request.refresh else None
             base = await index_held(job, model.info, model.allocation) if model else None
             version = held[0] if held and base else None
-            return await resolve_update(job, request.sources[0], spec, version, base)
+            channel, alone = request.sources[0], self.loader.swarm is None
+            return await resolve_update(job, channel, spec, version, base, prefetch=alone)
 
         self.failures = self.failures if newest == self.failed else 0
         try:

@@ -61,10 +61,13 @@ async def resolve_update(
     held_version: int | None = None,
     held_index: Index | None = None,
     head: Head | None = None,
+    *,
+    prefetch: bool = True,
 ) -> Index:
     """`spec.version` or the newest, from the held version and deltas if that fetches less.
 
-    Tensors that `held_index` lacks, or has in another dtype, come from the store.
+    Tensors that `held_index` lacks, or has in another dtype, come from the store. Without
+    `prefetch`, no byte of a delta is read yet.
     """
     if spec.variant:
         raise OptionError(f"{locate(job, channel).name} is a channel, so it has no variants")
@@ -72,7 +75,7 @@ async def resolve_update(
     while True:
         version = head.newest if spec.version is None else spec.version
         locator = Locator(job, [channel], head.id, str(version), str(held_version))
-        versions = Versions(job, await job.run(locator.locate, channel), head)
+        versions = Versions(job, await job.run(locator.locate, channel), head, prefetch=prefetch)
         held = _held_base(held_version, held_index, head.id)
         try:
             index = await job.run(versions.index, version, held, spec.verify)
@@ -146,7 +149,8 @@ def _held_base(version: int | None, index: Index | None, channel_id: str) -> Bas
 class Versions:
     """The versions that one head names. Its methods block."""
 
-    def __init__(self, job: Job, channel: Location, head: Head) -> None:
+    def __init__(self, job: Job, channel: Location, head: Head, *, prefetch: bool = True) -> None:
+        self._prefetch = prefetch
         self._job, self._channel, self._head = job, channel, head
         self._known: dict[int, Manifest] = {}
 
@@ -180,7 +184,7 @@ class Versions:
             for it, table in zip(chain, tables, strict=True)
         ]
         # With the base at hand, a request for each read's patches would be most of the wait.
-        if held and sum(part.size for part in parts) <= _PREFETCH_BYTES:
+        if held and self._prefetch and sum(part.size for part in parts) <= _PREFETCH_BYTES:
             deltas = self._prefetched(deltas)
         name = self._channel.child(self._head.folder(version)).name
         return VersionSource(self._job, name, manifest, contents, base, deltas)
