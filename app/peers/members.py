@@ -1,16 +1,20 @@
 """Who the peers are."""
 
 import logging
+import re
 import socket
 from collections.abc import Sequence
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from streamer.runtime.job import Job
 from streamer.urls import origin_of
 
 from ..logs import event
+from .kubernetes import Endpoint, ServiceWatch, in_pod
 
 _LOOKUPS_AT_ONCE = 32
+_NO_NAME = re.compile(r"localhost|[\d.]+|.*:.*")
 
 
 class Peer(NamedTuple):
@@ -35,6 +39,12 @@ class Members:
     def __init__(self, urls: Sequence[str]) -> None:
         self.urls = urls
         self._failing: set[str] = set()
+        origins = {url: origin_of(url) for url in urls if in_pod()}
+        self._watches = {
+            url: ServiceWatch(it.host, it.port)
+            for url, it in origins.items()
+            if not _NO_NAME.fullmatch(it.host)
+        }
 
     async def find(self, job: Job) -> list[Peer]:
         """Each load calls this at its start, and then every few seconds."""
@@ -42,6 +52,9 @@ class Members:
         return [peer for peers in found for peer in peers]
 
     def _look_up(self, url: str) -> list[Peer]:
+        if url in self._watches and (endpoints := self._watches[url].endpoints()) is not None:
+            zone = next((it.zone for it in self._watches.values() if it.zone), None)
+            return _peers_in(endpoints, url, zone)
         try:
             peers = peers_at(url)
         except OSError as error:  # As for a headless Service with no pod ready yet.
@@ -57,3 +70,13 @@ def peers_at(url: str) -> list[Peer]:
     _, host, port = origin_of(url)
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     return [Peer(url, address) for address in {str(it[4][0]) for it in found}]
+
+
+def _peers_in(endpoints: list[Endpoint], url: str, zone: str | None) -> list[Peer]:
+    parts = urlsplit(url)
+    ports = {it.port for it in endpoints}
+    urls = {port: parts._replace(netloc=f"{parts.hostname}:{port}").geturl() for port in ports}
+    return [
+        Peer(urls[it.port], it.address, near=not zone or it.zone in (None, zone))
+        for it in endpoints
+    ]
