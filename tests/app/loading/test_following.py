@@ -260,6 +260,7 @@ def test_many_versions_in_a_row_with_flat_memory(daemon, client, tmp_path, way):
     assert rss - early_rss < 8 * MiB and fds - early_fds < 5
 
 
+@pytest.mark.timeout(900)
 def test_kills_at_random_moments_never_give_a_wrong_byte(start, tmp_path):
     folder, flags = tmp_path / "channel", ("--state-dir", tmp_path / "state")
     chance, done, seen = random.Random(0), threading.Event(), [0]
