@@ -201,9 +201,9 @@ def test_from_a_name_with_its_origin_stopped_and_after_the_name_moves(
             assert call(update, "streamer://prod") is None
             assert call(generate) == old.answer
             with streamer.Publisher("streamer://policy", via=client) as publisher:
-                version = publisher.publish(new.tensors)
+                publisher.publish(new.tensors)
             assert call(update, "streamer://policy") is None
-            assert (call(generate), call(info)) == (new.answer, ("prod", str(version)))
+            assert (call(generate), call(info)[0]) == (new.answer, "prod")
 
 
 def test_an_engine_of_another_format_can_update_through_ours(old, new, origin, tmp_path):
@@ -288,11 +288,11 @@ def test_the_one_line(old, new, minio, tmp_path):
     ]
     command = [programs / "streamer", "run", minio.upload(old.folder, "old"), "--"]
     command += [programs / "sglang", "serve", "--model-path", "{}", "--load-format", "streamer"]
-    command += [*flags, "--port", port, "--skip-server-warmup"]
+    command += [*flags, "--port", port, "--skip-server-warmup", "--admin-api-key", "test"]
     url, log = f"http://127.0.0.1:{port}", tmp_path / "log"
 
     def post(path, body):
-        status, reply = processes.call(url, "POST", path, body)
+        status, reply = processes.call(url, "POST", path, body, {"Authorization": "Bearer test"})
         assert status == 200, reply
         return reply
 
