@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from streamer.config import Config
+from streamer.protocol.client import BlockingClient, DaemonClient
 from streamer.resolve.resolver import resolve
+from streamer.resolve.stand_ins import parse_via
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import open_job
 from streamer.spec import parse_spec
@@ -41,18 +43,20 @@ def convert(
     verify: bool = True,
     key: str | bytes | None = None,
     new_key: str | bytes | None = None,
+    via: BlockingClient | DaemonClient | None = None,
     config: Config | None = None,
 ) -> Converted:
     """Rewrite a checkpoint in another format or place, in one pass and without holding it.
 
-    `format` and `shard_bytes` are as for `save`, and `new_key` is its `key`. The other options are
-    those of `load`. Nothing is published unless the source's checksums pass.
+    `format` and `shard_bytes` are as for `save`, and `new_key` is its `key`. `via` is the `Client`
+    whose daemon has `streamer://NAME`. The other options are those of `load`. Nothing is published
+    unless the source's checksums pass.
 
     Example:
         >>> streamer.convert("model.pt", "s3://models/llama/", dtype="bf16", shard_bytes="5G").files
     """
     options = parse_options(destination, format, None, new_key, shard_bytes, config)
-    sources = parse_source(source)
+    sources, client = parse_source(source), parse_via(via)
     spec = parse_spec(
         dtype=dtype,
         variant=variant,
@@ -65,7 +69,7 @@ def convert(
 
     async def run() -> Converted:
         async with open_job(options.config) as job:
-            index = await resolve(job, sources, spec)
+            index = await resolve(job, sources, spec, via=client)
             files, storages = await rewrite(job, index, spec, options)
         return Converted(
             format=options.format,

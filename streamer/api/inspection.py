@@ -9,9 +9,10 @@ from streamer.config import Config, parse_config
 from streamer.dtypes import DType
 from streamer.formats.index import Index, TensorEntry
 from streamer.planning.selection import select
+from streamer.protocol.client import BlockingClient, DaemonClient
 from streamer.resolve.folder_files import identity_of
 from streamer.resolve.resolver import resolve
-from streamer.resolve.stand_ins import held_id
+from streamer.resolve.stand_ins import held_id, parse_via
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.claims import Claim
 from streamer.runtime.job import open_job
@@ -62,11 +63,12 @@ def inspect(
     exclude: Iterable[str] | None = None,
     key: str | bytes | None = None,
     version: int | None = None,
+    via: BlockingClient | DaemonClient | None = None,
     config: Config | None = None,
 ) -> Inspection:
     """List a checkpoint's tensors and metadata. It validates the headers, and reads nothing else.
 
-    The options are those of `load`.
+    `via` is the `Client` whose daemon has `streamer://NAME`. Other options are those of `load`.
 
     Example:
         >>> streamer.inspect("model.safetensors").tensors["lm_head.weight"].shape
@@ -75,14 +77,19 @@ def inspect(
     from streamer.devices.tensors import to_torch
 
     spec = parse_spec(variant=variant, include=include, exclude=exclude, key=key, version=version)
-    return run_blocking(read_headers(parse_source(source), spec, parse_config(config), to_torch))
+    sources, config = parse_source(source), parse_config(config)
+    return run_blocking(read_headers(sources, spec, config, to_torch, parse_via(via)))
 
 
 async def read_headers(
-    sources: Sequence[str], spec: LoadSpec, config: Config, as_dtype: Callable[[DType], Any]
+    sources: Sequence[str],
+    spec: LoadSpec,
+    config: Config,
+    as_dtype: Callable[[DType], Any],
+    via: DaemonClient | None = None,
 ) -> Inspection:
     async with open_job(config) as job:
-        index = await resolve(job, sources, spec, headers_only=True)
+        index = await resolve(job, sources, spec, headers_only=True, via=via)
     return describe(index, select(index, spec), as_dtype)
 
 

@@ -23,7 +23,7 @@ from streamer.formats.index import Index
 from streamer.protocol.client import BlockingClient, DaemonClient, LoadFields
 from streamer.resolve.folder import FolderFiles, Holder, fetch_folder, require_config, write_folder
 from streamer.resolve.listing import folder_of
-from streamer.resolve.stand_ins import StandInLocation, find_stand_ins, held_id
+from streamer.resolve.stand_ins import StandInLocation, find_stand_ins, held_id, parse_via
 from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import Job, open_job
 from streamer.sources import local_path, locate
@@ -80,13 +80,12 @@ def model_folder(
         >>> tokenizer = AutoTokenizer.from_pretrained(streamer.model_folder("s3://models/llama/"))
     """
     require_type(code, int, "code must be True or False")
-    require_type(via, (BlockingClient, DaemonClient), "via must be a streamer.Client")
+    client = parse_via(via)
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     root = root or os.environ.get("STREAMER_FOLDER_ROOT") or f"{cache}/streamer/folders"
     parent = Path(os.path.expanduser(root)).absolute()
     if hasattr(source, "_model_folder"):  # To import `Checkpoint` would import torch.
         return run_blocking(source._model_folder(parent, bool(code)))
-    client = via._async if isinstance(via, BlockingClient) else via
     sources, config = parse_source(source), parse_config(config)
     wanted = Wanted(bool(code), parse_spec(version=version).version, client)
 

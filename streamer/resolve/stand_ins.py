@@ -21,9 +21,10 @@ from streamer.errors import (
     SourceError,
     UnknownModelError,
     quote,
+    require_type,
 )
 from streamer.formats.index import Index
-from streamer.protocol.client import DaemonClient
+from streamer.protocol.client import BlockingClient, DaemonClient
 from streamer.runtime.job import Job
 from streamer.sources import local_path
 from streamer.sources.base import Location, Source
@@ -182,6 +183,11 @@ async def find_stand_ins(
     if all(scheme_of(source) not in (None, "file") for source in sources):
         return list(map(find, sources))
     return await job.run(lambda: list(map(find, sources)))
+
+
+def parse_via(via: BlockingClient | DaemonClient | None) -> DaemonClient | None:
+    require_type(via, (BlockingClient, DaemonClient), "via must be a streamer.Client")
+    return via._async if isinstance(via, BlockingClient) else via
 
 
 def held_id(index: Index) -> str:

@@ -137,10 +137,14 @@ def test_what_the_daemon_does_not_have(hold, client, model, tensors):  # noqa: F
         streamer.model_folder(NAME)
 
 
-def test_via_names_the_daemon(hold, client, url, tensors, monkeypatch):  # noqa: F811
+def test_via_names_the_daemon(hold, client, url, tensors, monkeypatch, tmp_path):  # noqa: F811
     hold()
     monkeypatch.setenv("STREAMER_URL", "http://127.0.0.1:1")
     assert_identical(streamer.load(NAME, via=client), tensors)
+    assert set(streamer.inspect(NAME, via=client).tensors) == set(tensors)
+    assert streamer.verify(NAME, via=client).tensors == len(tensors)
+    streamer.convert(NAME, tmp_path / "out.safetensors", via=client)
+    assert_identical(safetensors.torch.load_file(tmp_path / "out.safetensors"), tensors)
     for source in (NAME, url):
         assert_identical(streamer.load(streamer.model_folder(source, via=client)), tensors)
     assert len(client.models()) == 1
