@@ -32,6 +32,7 @@ from .markers import read_contents
 from .markers import write_folder as write_folder
 from .resolver import resolve
 from .snapshot import Snapshot
+from .snapshot import has_config as has_config
 from .snapshot import require_config as require_config
 from .stand_ins import SCHEME, StandInLocation, find_stand_ins
 
@@ -48,6 +49,7 @@ async def fetch_folder(
     *,
     held: "Sequence[Target] | None" = None,
     code: bool = False,
+    bare: bool = False,
     version: int | None = None,
     via: DaemonClient | None = None,
 ) -> FolderFiles:
@@ -55,6 +57,7 @@ async def fetch_folder(
 
     A pipeline has several indexes. `held` is what a load takes of its index, if it selects or
     casts. A failure stops `job`, so give a child of it where the weights are to load anyway.
+    With `bare`, the weights of `index` need no config beside them.
     """
     indexes = [index] if isinstance(index, Index) else index or []
     # A daemon that is published to gives its own name for the source.
@@ -74,7 +77,7 @@ async def fetch_folder(
             paths = {name: path or WHOLE_MODEL for name, path in paths.items()}
     else:
         try:
-            files, paths = await _of_store(job, sources, loaded, code)
+            files, paths = await _of_store(job, sources, loaded, code, bare)
         except (NotFoundError, DeniedError):
             if indexes or job.stopped or not (version := await _newest(job, sources[0])):
                 raise
@@ -124,7 +127,7 @@ def _of_stand_in(place: StandInLocation) -> FolderFiles:
 
 
 async def _of_store(
-    job: Job, sources: Sequence[str], pinned: Mapping[str, Source], code: bool
+    job: Job, sources: Sequence[str], pinned: Mapping[str, Source], code: bool, bare: bool
 ) -> tuple[FolderFiles, dict[str, str]]:
     locator = Locator(job, sources, "side files")
     first = await job.run(locator.locate, sources[0])
@@ -136,7 +139,7 @@ async def _of_store(
         named, paths = {}, dict.fromkeys(paths, "")  # The folder is not all that is loaded.
     loaded = {paths[name]: file for name, file in pinned.items() if paths[name]}
     for _ in range(_MOST_FETCHES):
-        fetch = Snapshot(job, folder, code, named, loaded)
+        fetch = Snapshot(job, folder, code, named, loaded, bare)
         if await fetch.run():
             break
     else:

@@ -11,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from streamer.errors import FormatError, SourceError
+from streamer.errors import FormatError, SourceError, quote
 from streamer.protocol.client import DaemonClient
 from streamer.sources.base import Source
 from streamer.urls import redact
 
-from .folder_files import MARKER, MARKERS, SECRETS, FolderFiles
+from .folder_files import LARGEST_BYTES, MARKER, MARKERS, SECRETS, FolderFiles, Pin
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -54,7 +54,7 @@ def write_folder(path: Path, files: FolderFiles, holder: Holder | None = None) -
 
     A holder that has cast or selected its tensors is named only for `files.as_held()`.
     """
-    if holder and not files.describes_held:
+    if holder and files.files and not files.describes_held:  # A name may have weights alone.
         holder = holder._replace(models={}) if holder.verify else None
     shown = holder and holder._replace(url=holder.url and redact(holder.url), token=None)
     facts = (files if holder else replace(files, held={})).facts()
@@ -90,6 +90,24 @@ def read_marker(marker: Source, secrets: Source | None) -> tuple[FolderFiles, Ho
         raise FormatError(
             f"{marker.name} cannot be read ({error}); make the folder again with `streamer folder`"
         ) from None
+
+
+def explain_copy(file: Source) -> str | None:
+    """What to do about a local file, if it is a header that was copied along with its marker."""
+    path = Path(file.name)
+    for folder in () if file.remote else path.parents:
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            if (marker := folder / MARKER).is_file() and marker.stat().st_size <= LARGEST_BYTES:
+                facts = json.loads(marker.read_bytes())
+                pin = Pin(*facts["pins"][str(path.relative_to(folder))])
+                if facts["inodes"] != _inodes(marker) and file.size < pin.size:
+                    origin = quote(facts["name"], 200)
+                    return (
+                        f"{path} is a header alone: {folder} stood for {origin}, "
+                        "but only where it was made, and this is a copy; run `streamer folder` "
+                        "here, or `streamer download` for real files"
+                    )
+    return None
 
 
 def read_contents(folder: Path) -> dict[str, bytes]:

@@ -24,6 +24,7 @@ from .folder_files import WHOLE_MODEL, identity_of
 from .holders import take_from_holders
 from .leftovers import find_leftovers, warn_of_leftovers
 from .manifests import is_shard_index, read_shard_index, stays_inside
+from .markers import explain_copy
 from .ranks import require_whole_tensors
 from .rereading import digest_checks
 from .stand_ins import StandInLocation, find_stand_ins
@@ -195,7 +196,12 @@ def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: OpenFile) -> 
 
     with ExitStack() as stack:
         context = Context(job, open_siblings, spec.verify, spec.key, headers_only)
-        index = index_file(checked(source), context)
+        try:
+            index = index_file(checked(source), context)
+        except FormatError:
+            if cause := explain_copy(source):
+                raise FormatError(cause) from None
+            raise
     files = [source, *siblings.values()]
     for check in index.checks:
         # No read passes over a tensor without bytes, yet its checksum may cover its header.

@@ -43,8 +43,12 @@ _NOT_A_PART = re.compile(
 _MODULE = re.compile(r"[1-9]\d*_\w+/.*")
 
 
+def has_config(names: Collection[str]) -> bool:
+    return any(name in names for name in CONFIGS)
+
+
 def require_config(folder: str, names: Collection[str]) -> None:
-    if not any(name in names for name in CONFIGS):
+    if not has_config(names):
         raise NotFoundError(
             f"{folder} has no config.json; name a model's folder, or a file within it"
         )
@@ -61,6 +65,8 @@ class Snapshot:
     """The files that the sources name."""
     loaded: Mapping[str, Source]
     """The files that a load has open."""
+    bare: bool = False
+    """Whether weights will do without a config."""
     opened: dict[str, Source] = field(default_factory=dict)
     data: dict[str, bytes] = field(default_factory=dict)
     guess: bool = False
@@ -77,7 +83,7 @@ class Snapshot:
                 raise self.denial
             if None in found:
                 return False
-            require_config(self.folder.name, self.data)
+            self._is_model(self.data)
             tried |= paths
             paths = {path for each in found for path in each or ()} - tried
             paths = {path for path in paths if self._wants(path)}
@@ -97,16 +103,22 @@ class Snapshot:
 
     async def _list(self) -> list[str] | None:
         def enter(path: str, beside: list[str]) -> bool:
-            if path.count("/") == 1:  # A file may lie in any folder, so do not walk just any.
-                require_config(self.folder.name, beside)
+            if path.count("/") == 1 and not self._is_model(beside):
+                return False  # A file may lie in any folder, so do not walk just any.
             return path.count("/") <= _DEEPEST and not _NOT_A_PART.fullmatch(path.split("/")[-2])
 
         if (paths := await list_tree(self.job, self.folder, enter)) is None:
             return None
-        require_config(self.folder.name, paths)
+        if not self._is_model(paths) and self.named:
+            return sorted(self.named)  # What lies beside it is not its own.
         places = [posixpath.split(path) for path in paths if self._wants(path)]
         parts = {at for at, name in places if _PART.fullmatch(name) or layouts.is_weights(name)}
         return [posixpath.join(at, name) for at, name in places if not at or at in parts]
+
+    def _is_model(self, names: Collection[str]) -> bool:
+        if not self.bare:
+            require_config(self.folder.name, names)
+        return has_config(names)
 
     def _wants(self, path: str) -> bool:
         name = posixpath.basename(path)
@@ -147,7 +159,7 @@ class Snapshot:
         except (NotFoundError, DeniedError) as error:
             # S3 denies a missing key to whoever may not list. For config.json, report the denial.
             denied = isinstance(error, DeniedError) and path == CONFIGS[0]
-            if denied:
+            if denied and not (self.bare and self.guess):
                 self.denial = error
             elif path in self.named or not (self.guess or self._is_weights(path)):
                 raise

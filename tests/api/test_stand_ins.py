@@ -3,6 +3,8 @@
 import json
 import shutil
 import stat
+import subprocess
+import sys
 
 import pytest
 import safetensors
@@ -17,6 +19,7 @@ from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import open_job
 from streamer.spec import LoadSpec
 from tests.api.test_side_files import put
+from tests.conftest import missing
 from tests.rigs.tensors import assert_identical, small_model, write, write_sharded
 from tests.sources.conftest import hub  # noqa: F401 (a fixture)
 from tests.sources.test_hub import REPO
@@ -228,10 +231,23 @@ def test_a_marker_from_elsewhere_leads_nowhere(url, origin, tmp_path):
     shutil.copytree(streamer.model_folder(url), copy := tmp_path / "copy")
     assert (copy / MARKER).exists()
     origin.answers.clear()
-    for source in (copy, f"{origin.url}/copy", streamer.model_folder(f"{origin.url}/copy")):
+    with pytest.raises(streamer.FormatError, match=f"stood for .*{url}.* `streamer download`"):
+        streamer.load(copy)
+    for source in (f"{origin.url}/copy", streamer.model_folder(f"{origin.url}/copy")):
         with pytest.raises(streamer.FormatError, match="truncated"):
             streamer.load(source)
     assert all(it.path.startswith("/copy") for it in origin.answers)
+
+
+def test_it_works_where_another_container_mounts_it(url, tensors, tmp_path):
+    folder = streamer.model_folder(url, root=tmp_path / "volume")
+    (there := tmp_path / "there").mkdir()
+    if subprocess.run(["unshare", "-rm", "true"]).returncode:
+        missing("mount namespaces")
+    script = 'mount --bind "$0" "$1" && mount -t tmpfs none "$0/.." && "$2" -m streamer_app '
+    words = [script + 'inspect --json "$1"', folder, there, sys.executable]
+    found = json.loads(subprocess.check_output(["unshare", "-rm", "sh", "-c", *words]))
+    assert set(found["tensors"]) == set(tensors) and found["files"][-1].startswith(url)
 
 
 def test_a_marker_of_a_later_format(url):
