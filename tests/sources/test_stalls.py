@@ -22,7 +22,7 @@ def fetch(job, clock):
     """Plays one request, and gives the seconds after which it was given up, if it was."""
     server = ServerStats()
 
-    def play(latency=0.03, rate=85e6, stall_at=RANGE, detector=None, lag=0.0):
+    def play(latency=0.03, rate=85e6, stall_at=RANGE, detector=None, lag=0.0, turn=0):
         detector, started, received = detector or StallDetector(job), clock.now, 0
         detector.ranged = True
 
@@ -38,6 +38,8 @@ def fetch(job, clock):
                 latency -= TICK
             detector.answered(RANGE)
             while received < RANGE:
+                for _ in range(round(turn / TICK)):
+                    wait(TICK, 0)
                 wait(TICK, count := min(int(rate * TICK), stall_at - received))
                 received += count
         except StalledError:
@@ -89,5 +91,12 @@ def test_a_queue_at_the_server_excuses_a_late_start_but_no_stall(among_others):
 
 @pytest.mark.parametrize("trouble", [{"latency": 99}, {"stall_at": 1 << 20}])
 def test_when_most_stall_reissuing_slows_down(among_others, trouble):
-    waits = [among_others(**trouble) for _ in range(30)]
+    waits = [among_others(**trouble) for _ in range(90)]
     assert waits[0] < 0.36 and max(waits) == pytest.approx(2, abs=0.15)
+
+
+def test_a_server_that_sends_in_turns_is_not_asked_again_and_again(fetch):
+    assert fetch() is fetch() is fetch() is None
+    given_up = [fetch(turn=0.6) is not None for _ in range(60)]
+    assert sum(given_up) <= 3
+    assert fetch(stall_at=1 << 20) < 2

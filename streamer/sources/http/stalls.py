@@ -21,6 +21,7 @@ TICK = 0.05
 _MIN_TIMEOUT = 0.25
 _DEFAULT_TIMEOUT = 2.0  # Until the server's latency is known.
 _TIMEOUT_IN_LATENCIES = 8  # Also the round trips that a new connection needs to get up to speed.
+_TIMEOUT_IN_PAUSES = 3
 _BACKOFF = 3
 _CRAWL = 5  # A range crawls if it is this many times slower than the median.
 _FEWEST_SAMPLES = 3
@@ -64,6 +65,8 @@ class ServerStats:
         """Like `latencies`, without queueing: each reply counts as the quickest so far."""
         self.quickest = math.inf
         self.rates: deque[float] = deque(maxlen=32)
+        self.pauses: deque[float] = deque(maxlen=32)
+        """The longest silence within each body. A server that sends in turns has long ones."""
 
 
 class StallDetector:
@@ -88,7 +91,7 @@ class StallDetector:
         self._stats = stats if self.ranged else None
         self._due: int | None = None
         self._received = self._window_bytes = 0
-        self._spent = self._silent = self._window = 0.0
+        self._spent = self._silent = self._window = self._pause = 0.0
 
     def answered(self, nbytes: int) -> None:
         """The headers have arrived, and announce a body of `nbytes`."""
@@ -105,6 +108,7 @@ class StallDetector:
     def finished(self) -> None:
         if self._stats and self._received and self._spent:
             self._stats.rates.append(self._received / self._spent)
+            self._stats.pauses.append(self._pause)
 
     def check(self) -> None:
         """Call before each wait. Raises if the request should be abandoned."""
@@ -130,6 +134,8 @@ class StallDetector:
         if self._due is None:
             self._silent += waited
             return
+        if count:
+            self._pause = max(self._pause, self._silent)
         self._silent = 0.0 if count else self._silent + waited
         self._received += count
         self._window += waited
@@ -141,7 +147,10 @@ class StallDetector:
             # Once bytes flow, ignore queueing at the server, which only delays the first byte.
             latency = _median(self._stats.round_trips if flowing else self._stats.latencies)
         if latency is not None:
-            return max(_MIN_TIMEOUT, _TIMEOUT_IN_LATENCIES * latency) * self._backoff
+            timeout = max(_MIN_TIMEOUT, _TIMEOUT_IN_LATENCIES * latency) * self._backoff
+            # Where most bodies pause, asking again only has the server send the same bytes twice.
+            pause = self._stats and self._due is not None and _median(self._stats.pauses)
+            return max(timeout, _TIMEOUT_IN_PAUSES * (pause or 0))
         # A request that cannot resume would lose its progress, so wait as long as that took.
         invested = 0.0 if self.ranged else self._spent - self._silent
         return max(_DEFAULT_TIMEOUT * self._backoff, invested)
@@ -161,6 +170,9 @@ class StallDetector:
             # If most requests stall, the server is overloaded: raise the timeout of them all.
             for samples in (self._stats.latencies, self._stats.round_trips):
                 samples.append(_DEFAULT_TIMEOUT / _TIMEOUT_IN_LATENCIES)
+            if self._due is not None:  # This silence might never have ended, so it counts for less.
+                silent = min(self._silent, _DEFAULT_TIMEOUT / _TIMEOUT_IN_PAUSES)
+                self._stats.pauses.append(max(self._pause, silent))
         # Lengthen the timeout, unless a quarter of the body came: then retries will finish it.
         if not (self.ranged and self._due and self._received >= self._due / 4):
             self._backoff *= _BACKOFF
