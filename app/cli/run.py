@@ -1,12 +1,13 @@
 """The command that starts another, with its model on the way."""
 
 import math
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from streamer.errors import OptionError
+from streamer.errors import OptionError, StreamerWarning
 
 from .flags import TokenFile, Verify, flag, load_options
 
@@ -48,6 +49,9 @@ def run(
 
     if math.isnan(linger) or linger < 0:
         raise OptionError(f"--linger must be a number of seconds, not {linger}")
+    if url and cache_dir:
+        message = "the daemon does the fetching, so it is the daemon that needs --cache-dir"
+        warnings.warn(message, StreamerWarning, stacklevel=1)
     [source] = parse_source(source)
     settings = RunSettings(
         source=source if scheme_of(source) else str(Path(expand_home(source)).absolute()),

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -13,9 +14,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from streamer.errors import DaemonError, SourceError
+from streamer.errors import DaemonError, SourceError, StreamerWarning
 from streamer.protocol.client import LoadFields
-from streamer.resolve.folder import FolderFiles, Holder, fetch_folder, require_config, write_folder
+from streamer.resolve.folder import FolderFiles, Holder, fetch_folder, has_config, write_folder
+from streamer.resolve.resolver import resolve
 from streamer.resolve.stand_ins import SCHEME, find_stand_ins
 from streamer.runtime.job import Job, open_job
 from streamer.urls import scheme_of
@@ -51,7 +53,9 @@ class Preparation:
             self._listener.listen(1024)
             async with open_job(settings.config) as job:
                 files, models = await self._describe(job)
-            require_config(files.name, files.files)
+            if not has_config(files.files):
+                message = f"{files.name} has no config.json that can be read, which engines need"
+                warnings.warn(message, StreamerWarning, stacklevel=1)
             # Engines guess at some things from the name of a model's folder.
             label = re.sub(r"[^\w.-]+", "-", files.name.rstrip("/").rpartition("/")[2], flags=re.A)
             folder = self.janitor.folder / (label[:64].strip(".-") or "model")
@@ -76,7 +80,8 @@ class Preparation:
             raise
         parts = dict(zip(self._names(len(found)), found, strict=True))
         self._hold(lambda holding: holding.fetch(parts), let_go=True)
-        files = await fetch_folder(job, [source], [it.index for it in found], code=settings.code)
+        indexes = [it.index for it in found]
+        files = await fetch_folder(job, [source], indexes, code=settings.code, bare=True)
         if settings.spec.variant and not any(part.subfolder for part in found):
             files = files.as_held()  # So that the command need not name the variant.
         return files, {name: _files_of(part, files) for name, part in parts.items()}
@@ -95,6 +100,8 @@ class Preparation:
         version = settings.spec.version if let_go else None  # Our own name has no other.
         [place] = await find_stand_ins(job, [source], settings.client, version=version)
         assert place and place.stand_in.holder
+        if let_go and (settings.spec.variant or settings.spec.verify):  # The name must meet them.
+            await resolve(job, [source], settings.spec, headers_only=True, via=settings.client)
         [model] = place.stand_in.holder.models
         self._hold(lambda holding: holding.keep(name, model), let_go)
         return await fetch_folder(job, [source], code=settings.code), {name: []}
