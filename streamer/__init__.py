@@ -46,8 +46,8 @@ if TYPE_CHECKING:
     from .api.verification import verify as verify
     from .config import Config as Config
     from .integrations.pretrained import from_pretrained as from_pretrained
-    from .nn.follow import Follower as Follower
-    from .nn.follow import follow as follow
+    from .nn.following.follower import Follower as Follower
+    from .nn.following.follower import follow as follow
     from .nn.module import load_into as load_into
     from .protocol.status import ModelStatus as ModelStatus
     from .spec import Shard as Shard
@@ -70,7 +70,7 @@ _MODULES = {
     "api.verification": ("verify",),
     "config": ("Config",),
     "integrations.pretrained": ("from_pretrained",),
-    "nn.follow": ("Follower", "follow"),
+    "nn.following.follower": ("Follower", "follow"),
     "nn.module": ("load_into",),
     "protocol.status": ("ModelStatus",),
     "spec": ("Shard",),

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import streamer
-from streamer.nn import follow_feeds
+from streamer.nn.following import feeds
 from tests.distributed.launch import play
 from tests.rigs.policies import Policy, assert_holds, is_attached, on_meta, policy_at
 
@@ -54,7 +54,7 @@ def require_version(model, version):
 
 
 def a_rank_that_is_ahead_waits(folder, _):
-    gate, fetch = threading.Event(), follow_feeds.resolve_update
+    gate, fetch = threading.Event(), feeds.resolve_update
 
     async def slowly(job, *arguments):
         await job.run(gate.wait, 60)
@@ -65,7 +65,7 @@ def a_rank_that_is_ahead_waits(folder, _):
         follow(model := Policy(9), folder / "ahead") as it,
     ):
         if dist.get_rank() == 1:
-            follow_feeds.resolve_update = slowly
+            feeds.resolve_update = slowly
         dist.barrier()
         for version in (2, 3):
             publish(version)
@@ -76,7 +76,7 @@ def a_rank_that_is_ahead_waits(folder, _):
         assert_holds(model, 1)
         gate.set()
         seen = update_until(it, 4)
-    follow_feeds.resolve_update = fetch
+    feeds.resolve_update = fetch
     assert_holds(model, 4)
     return seen
 

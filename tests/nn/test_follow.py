@@ -11,7 +11,7 @@ from torch import nn
 
 import streamer
 from streamer import errors
-from streamer.nn import follow_feeds
+from streamer.nn.following import feeds
 from tests.rigs.policies import Policy, addresses, assert_holds, is_attached, on_meta, policy_at
 from tests.rigs.processes import free_port, wait_until
 from tests.rigs.tensors import assert_identical, cast, write
@@ -290,14 +290,14 @@ def test_a_swap_that_cannot_end_leaves_no_version_to_trust(channel, publish, mon
 
 
 def test_no_version_outlives_its_use_even_without_the_collector(channel, publish, monkeypatch):
-    alive, make = weakref.WeakSet(), follow_feeds._InMemory.__init__
+    alive, make = weakref.WeakSet(), feeds._InMemory.__init__
 
     def counted(self, name, memory, gpu):
         make(self, name, memory, gpu)
         if len(memory):
             alive.add(self)
 
-    monkeypatch.setattr(follow_feeds._InMemory, "__init__", counted)
+    monkeypatch.setattr(feeds._InMemory, "__init__", counted)
     threads = set(threading.enumerate())
     gc.disable()
     try:

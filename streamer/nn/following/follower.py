@@ -29,12 +29,12 @@ from streamer.runtime.bridge import Background
 from streamer.spec import parse_patterns
 from streamer.urls import parse_source
 
-from .follow_feeds import Version, open_feed
-from .follow_ranks import Agreement
-from .follow_staging import Stager
-from .follow_swap import Holder, ModuleHolder, Rules, Swap
-from .matching import Rename
-from .state import DeviceMap
+from ..matching import Rename
+from ..state import DeviceMap
+from .feeds import Version, open_feed
+from .ranks import Agreement
+from .staging import Stager
+from .swap import Holder, ModuleHolder, Rules, Swap
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

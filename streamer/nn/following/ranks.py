@@ -9,7 +9,7 @@ import xxhash
 from streamer.distributed.group import Collectives, Group
 from streamer.errors import SourceError, StreamerError, error_for
 
-from .follow_feeds import Offer, Version
+from .feeds import Offer, Version
 
 
 class Agreement:

@@ -26,10 +26,10 @@ from streamer.runtime.bridge import run_blocking
 from streamer.runtime.job import Job
 from streamer.transfer.destination import Release
 
-from .follow_feeds import Staged
-from .hooks import run_post_hooks, with_loading_code
-from .matching import Match, Matcher, Rename, Report, Slot, replace_each
-from .state import DeviceMap, Weight, place, state_of
+from ..hooks import run_post_hooks, with_loading_code
+from ..matching import Match, Matcher, Rename, Report, Slot, replace_each
+from ..state import DeviceMap, Weight, place, state_of
+from .feeds import Staged
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from streamer.config import Config
 from streamer.errors import NotFoundError, UnknownModelError
 from streamer.runtime.job import open_job
 
-from .follow_feeds import Feed, Offer, Version
-from .follow_swap import Holder, Swap
+from .feeds import Feed, Offer, Version
+from .swap import Holder, Swap
 
 log = logging.getLogger(__name__)
 
