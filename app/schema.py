@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Base64Bytes, BaseModel, ConfigDict, Field, SecretStr
 
@@ -21,6 +21,18 @@ def _usable_name(name: str) -> str:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_usable_name)]
+
+
+class Reach(NamedTuple):
+    """The scoped token that a load is made for."""
+
+    label: str
+    sources: tuple[str, ...]
+    """Prefixes, as for `--allow`. The load reads nothing else."""
+
+    def private(self, name: str) -> str:
+        """A name that no other token has."""
+        return f"{name}@{self.label}"
 
 
 class LoadRequest(BaseModel):
@@ -46,6 +58,20 @@ class LoadRequest(BaseModel):
     version: int | None = Field(None, ge=1, description="Of a channel. The newest by default.")
     follow: bool = Field(False, description="Keep the name on the channel's newest version.")
     code: bool = Field(False, description="Keep the folder's Python files too. None is run.")
+    _reach: Reach | None = None
+
+    @property
+    def reach(self) -> Reach | None:
+        """No body can set it, and `model_copy` keeps it."""
+        return self._reach
+
+    def within(self, reach: Reach | None) -> Self:
+        request = self.model_copy()
+        request._reach = reach
+        return request
+
+    def name_for(self, model_id: str) -> str:
+        return self.name or (self._reach.private(model_id) if self._reach else model_id)
 
     @property
     def sources(self) -> list[str]:

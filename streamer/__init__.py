@@ -14,6 +14,7 @@ from .errors import DaemonError as DaemonError
 from .errors import DeadlineError as DeadlineError
 from .errors import DeniedError as DeniedError
 from .errors import DeviceError as DeviceError
+from .errors import ForbiddenError as ForbiddenError
 from .errors import FormatError as FormatError
 from .errors import IntegrityError as IntegrityError
 from .errors import NotAllowedError as NotAllowedError

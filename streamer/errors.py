@@ -104,6 +104,12 @@ class UnauthorizedError(DaemonError):
     code = "unauthorized"
 
 
+class ForbiddenError(UnauthorizedError):
+    """The token is valid, but its scope or its names do not cover the request."""
+
+    code = "forbidden"
+
+
 class BusyError(DaemonError):
     """The daemon has too many loads running or queued."""
 

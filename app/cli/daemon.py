@@ -13,7 +13,7 @@ from typer import Argument, Context, Option
 import streamer
 from streamer.config import Config
 from streamer.errors import DaemonError
-from streamer.protocol.daemon_api import DEFAULT_URL, DaemonApi, read_token
+from streamer.protocol.daemon_api import DEFAULT_URL, DaemonApi
 from streamer.protocol.status import ModelStatus, status_to_json
 from streamer.runtime.job import Job
 
@@ -28,7 +28,7 @@ def serve(
     context: Context,
     host: Annotated[str | None, Option(help="Address to bind.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, Option(help="0 picks a free one.", show_default="8470")] = None,
-    socket: Annotated[Path | None, Option(help="Where clients attach.")] = None,
+    socket: Annotated[Path | None, Option(help="Where clients attach. It serves HTTP too.")] = None,
     preload: Annotated[
         list[str] | None, Option(metavar="[NAME=]SOURCE", help="Load and pin it before /readyz.")
     ] = None,
@@ -54,6 +54,14 @@ def serve(
         list[str] | None, Option(metavar="URL", help="Take models from the daemons at this URL.")
     ] = None,
     token_file: Annotated[Path | None, Option(help="Require the token in this file.")] = None,
+    tokens_file: Annotated[
+        Path | None, Option(help="Also accept the scoped tokens in this JSON file.")
+    ] = None,
+    tls_cert: Annotated[Path | None, Option(help="Serve HTTPS, with this PEM chain.")] = None,
+    tls_key: Annotated[Path | None, Option(help="The certificate's key.")] = None,
+    peer_ca: Annotated[
+        Path | None, Option(help="Check the certificates of peers against this CA.")
+    ] = None,
     max_loads: Annotated[
         int | None, Option(help="Loads running or queued at once.", show_default="64")
     ] = None,
@@ -104,7 +112,7 @@ def load(
     options |= {"name": name, "device": device, "verify": verify, "pin": pin, "wait": wait}
     options |= {"version": version, "follow": follow, "code": code}
     progress = wait and sys.stderr.isatty() if progress is None else progress
-    client = streamer.Client(url, read_token(token_file))
+    client = streamer.Client(url, token_file)
     status = client.load(sources, refresh=refresh, progress=progress, **options)
     if json:
         return print_json(status_to_json(status))
@@ -116,13 +124,12 @@ def load(
 
 def ls(url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False) -> None:
     """List the daemon's models, and what keeps it or a load from being ready."""
-    token = read_token(token_file)
-    models = streamer.Client(url, token).models()
+    models = streamer.Client(url, token_file).models()
     if json:
         return print_json([status_to_json(status) for status in models])
     print_models(models)
     with suppress(DaemonError), closing(Job(Config())) as job:  # An older daemon lacks the route.
-        print_activity(DaemonApi(url, token).call(job, "GET", "/activity"))
+        print_activity(DaemonApi(url, token_file).call(job, "GET", "/activity"))
 
 
 def alias(
@@ -133,14 +140,14 @@ def alias(
     json: Json = False,
 ) -> None:
     """Point a name at a model that the daemon holds, in one step."""
-    _print_status(streamer.Client(url, read_token(token_file)).alias(name, target), json)
+    _print_status(streamer.Client(url, token_file).alias(name, target), json)
 
 
 def history(
     name: str, url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False
 ) -> None:
     """List the weights that a name has had, the oldest first."""
-    moves = streamer.Client(url, read_token(token_file)).history(name)
+    moves = streamer.Client(url, token_file).history(name)
     return print_json(list(map(vars, moves))) if json else print_history(moves)
 
 
@@ -148,14 +155,14 @@ def rollback(
     name: str, url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False
 ) -> None:
     """Give a name exactly the weights that it had before."""
-    _print_status(streamer.Client(url, read_token(token_file)).rollback(name), json)
+    _print_status(streamer.Client(url, token_file).rollback(name), json)
 
 
 def watch(
     name: str, url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False
 ) -> None:
     """Print a line for a name now, and another each time that it moves."""
-    for status in streamer.Client(url, read_token(token_file)).watch(name):
+    for status in streamer.Client(url, token_file).watch(name):
         print(dumps(status_to_json(status)) if json else move_line(status), flush=True)
 
 
@@ -171,7 +178,7 @@ def unload(
     json: Json = False,
 ) -> None:
     """Cancel or unload a model."""
-    streamer.Client(url, read_token(token_file)).unload(name, force=force)
+    streamer.Client(url, token_file).unload(name, force=force)
     if json:
         return print_json({"unloaded": name})
     print(f"unloaded {as_text(name)}")

@@ -7,6 +7,7 @@ import re
 import resource
 import shutil
 import socket
+import ssl
 import tempfile
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -19,7 +20,7 @@ from streamer.config import Config
 from streamer.errors import OptionError, StreamerError
 from streamer.protocol.attach import PROTOCOL
 from streamer.protocol.daemon_api import DEFAULT_URL
-from streamer.protocol.http_client import DirectConnection
+from streamer.protocol.http_client import DirectConnection, socket_in
 from streamer.runtime.capacity import available_memory, cgroups
 from streamer.runtime.linux import create_memfd
 from streamer.units import GiB, format_size
@@ -183,6 +184,10 @@ def daemon(url: str, socket_path: Path | None) -> Iterator[Finding]:
             connection.request("GET", connection.prefix + "/healthz")
             health = json.loads(connection.getresponse().read(1 << 16))
         version, protocol, advertised = health["version"], health["protocol"], health["socket"]
+    except ssl.SSLCertVerificationError as error:
+        detail = f"the certificate of {name} is not trusted ({error.strerror})"
+        yield Finding("daemon", "fail", detail, "set STREAMER_CA_FILE to its CA")
+        return
     except OSError as error:
         fix = "to keep models resident, run `streamer serve`, or name a daemon with --url"
         yield Finding("daemon", "note", f"none answers at {name} ({error.strerror or error})", fix)
@@ -202,7 +207,7 @@ def daemon(url: str, socket_path: Path | None) -> Iterator[Finding]:
     else:
         detail += f" speaks protocol {protocol}, and this client {PROTOCOL}"
         yield Finding("daemon", "fail", detail, "install the same version on both sides")
-    yield _attach_socket(str(socket_path or advertised))
+    yield _attach_socket(str(socket_path or socket_in(url) or advertised))
 
 
 def _attach_socket(path: str) -> Finding:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument
 
 import streamer
-from streamer.protocol.daemon_api import DEFAULT_URL, read_token
+from streamer.protocol.daemon_api import DEFAULT_URL
 
 from .flags import Json, TokenFile, Url, Verify, flag
 from .output import print_json
@@ -38,7 +38,7 @@ def download(
         exclude=exclude,
         version=version,
         verify=verify,
-        via=streamer.Client(url, read_token(token_file)),
+        via=streamer.Client(url, token_file),
         progress=sys.stderr.isatty(),
     ).absolute()
     if json:

@@ -17,7 +17,7 @@ Sources = Annotated[
     list[str], Argument(metavar="SOURCE...", help="A file, index, folder or URL, or several files.")
 ]
 Json = Annotated[bool, flag("JSON", "Print JSON.", "--json")]
-Url = Annotated[str, flag("URL", "The daemon's address.")]
+Url = Annotated[str, flag("URL", "The daemon's URL, or unix:///PATH for its socket.")]
 TokenFile = Annotated[Path | None, flag("TOKEN_FILE", "A file with the daemon's token.")]
 Device = Annotated[str, flag("DEVICE", "cpu, cuda or cuda:N.")]
 Verify = Annotated[bool, flag("VERIFY", "Check every checksum there is.", "--verify")]

@@ -38,7 +38,6 @@ def run(
     """Start a command, and fetch its model while it starts."""
     from streamer.config import Config
     from streamer.protocol.client import DaemonClient
-    from streamer.protocol.daemon_api import read_token
     from streamer.spec import parse_spec
     from streamer.units import parse_size
     from streamer.urls import expand_home, parse_source, scheme_of
@@ -59,7 +58,7 @@ def run(
         spec=parse_spec(verify=verify, version=version, **options),
         config=Config(refresh=refresh, cache_dir=cache_dir),
         code=code or trusts_code(command),
-        client=DaemonClient(url, read_token(token_file)),
+        client=DaemonClient(url, token_file),
         uses_daemon=bool(url),
         host_memory=None if host_memory is None else parse_size(host_memory),
         linger=linger,

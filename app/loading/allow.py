@@ -1,10 +1,12 @@
-"""`--allow`: the sources that a client may have the daemon read."""
+"""`--allow` and scoped tokens: the sources that a client may have the daemon read."""
 
 import os
 import re
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from os.path import realpath
 from pathlib import PurePath
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -14,6 +16,10 @@ from streamer.runtime.guard import Guard
 from streamer.sources import SCHEMES, local_path
 from streamer.urls import origin_of, redact, scheme_of, split_version
 
+from ..schema import Reach
+
+_BY_FLAG = "this daemon may read; add it to --allow"
+_BY_TOKEN = "this token may read; add it to the token's sources"
 _WEB = ("http", "https")
 _STORES = tuple(scheme for scheme in SCHEMES if scheme not in _WEB)
 _HUB_SNAPSHOT = re.compile(r"((.*)/models--[^/]+)/snapshots/[^/]+/.+", re.DOTALL)
@@ -39,17 +45,54 @@ class _Url(NamedTuple):
     """A revision on the Hub, or an object's version on S3."""
 
 
+class Prefixes:
+    """Paths and URLs. `subject` is what an error calls one that makes no sense."""
+
+    def __init__(self, prefixes: Sequence[str], subject: str) -> None:
+        local = [p for p in prefixes if scheme_of(p) in (None, "file")]
+        self._folders = [_folder_prefix(p, subject) for p in local]
+        self._urls = [_url_prefix(p, subject) for p in prefixes if p not in local]
+        self.addresses = {_address(p.host) for p in self._urls if p.scheme in _WEB}
+
+    def spells(self, source: str) -> bool:
+        """Whether it is written as under one of them. It follows no link, and so does no I/O."""
+        with suppress(OptionError):
+            if scheme_of(source) in (None, "file"):
+                return _is_under(os.path.normpath(local_path(source)), self._folders)
+            return self.has_url(source)
+        return False
+
+    def has_url(self, url: str) -> bool:
+        parts = _split(url)
+        return any(_covers(prefix, parts) for prefix in self._urls)
+
+    def has_file(self, path: str, real: str) -> bool:
+        folders = [realpath(folder) for folder in self._folders]
+        if _is_under(real, folders):
+            return True
+        # A snapshot in a Hub cache is links to blobs, which lie beside it or beside its repository.
+        parent, name = os.path.split(path)
+        link = os.path.join(realpath(parent), name)
+        hub = _HUB_SNAPSHOT.fullmatch(link) if _is_under(link, folders) else None
+        return bool(hub and _is_under(real, [f"{hub[1]}/blobs", f"{hub[2]}/blobs"]))
+
+
 class AllowGuard(Guard):
     """Allows what lies under one of `prefixes`, or everything if there are none.
 
-    Either way, a link-local address is allowed only if a prefix spells it out.
+    Either way, a link-local address is allowed only if a prefix spells it out. With `reach`, a
+    source must also lie under one of that token's.
     """
 
-    def __init__(self, prefixes: Sequence[str]) -> None:
-        self._restricted = bool(prefixes)
-        self._folders = [_folder_prefix(p) for p in prefixes if scheme_of(p) in (None, "file")]
-        self._urls = [_url_prefix(p) for p in prefixes if scheme_of(p) not in (None, "file")]
-        self._addresses = {_address(p.host) for p in self._urls if p.scheme in _WEB}
+    def __init__(self, prefixes: Sequence[str], reach: Reach | None = None) -> None:
+        allowed = Prefixes(prefixes, "--allow")
+        self._addresses = allowed.addresses
+        self._limits: dict[str, Prefixes] = {}
+        """By how a refusal ends."""
+        if reach:
+            self._limits[_BY_TOKEN] = Prefixes(reach.sources, "the token's source")
+        if prefixes:
+            self._limits[_BY_FLAG] = allowed
 
     def check_source(self, source: str) -> None:
         """Check a source by its name alone, as for an adopted model, which is not read again."""
@@ -59,31 +102,26 @@ class AllowGuard(Guard):
             self.check_url(source, source)
 
     def check_path(self, path: str) -> None:
-        if self._restricted:
-            if "\0" in path:
-                raise _refusal(path)
-            self._check_file(path, os.path.realpath(path))
+        # A refusal names `path`, so as not to reveal where a link leads.
+        self._require(path, lambda it: "\0" not in path and it.has_file(path, realpath(path)))
 
     def check_opened(self, path: str, fd: int) -> None:
-        if self._restricted:
-            self._check_file(path, os.readlink(f"/proc/self/fd/{fd}"))
+        self._require(path, lambda it: it.has_file(path, os.readlink(f"/proc/self/fd/{fd}")))
 
     def check_url(self, url: str, origin: str) -> None:
         if scheme_of(url) in _WEB:
             host = origin_of(url).host
             self.check_address(host, host)
-        if not self._restricted:
-            return
-        if not self._allows(origin):
-            raise _refusal(origin)
+        self._require(origin, lambda it: it.has_url(origin))
         # Skip other schemes, whose endpoints the operator configures and no client can choose.
         if scheme_of(origin) in _WEB:
             self.check_redirect(url, origin)
 
     def check_redirect(self, url: str, origin: str) -> None:
         # Follow any redirect from the Hub, since the names of its CDNs change without notice.
-        if self._restricted and not (self._allows(url) or _is_on_hub(origin)):
-            raise _refusal(url, f", to which {quote(redact(origin), 300)} leads,")
+        if self._limits:
+            how = f", to which {quote(redact(origin), 300)} leads,"
+            self._require(url, lambda it: it.has_url(url) or _is_on_hub(origin), how)
 
     def check_address(self, address: str, host: str) -> None:
         ip = _address(address)
@@ -95,38 +133,22 @@ class AllowGuard(Guard):
                 "to read from it, name that address in --allow"
             )
 
-    def _allows(self, url: str) -> bool:
-        parts = _split(url)
-        return any(_covers(prefix, parts) for prefix in self._urls)
-
-    def _check_file(self, path: str, real: str) -> None:
-        folders = [os.path.realpath(folder) for folder in self._folders]
-        if _is_under(real, folders):
-            return
-        # A snapshot in a Hub cache is links to blobs, which lie beside it or beside its repository.
-        parent, name = os.path.split(path)
-        link = os.path.join(os.path.realpath(parent), name)
-        hub = _HUB_SNAPSHOT.fullmatch(link) if _is_under(link, folders) else None
-        if not (hub and _is_under(real, [f"{hub[1]}/blobs", f"{hub[2]}/blobs"])):
-            raise _refusal(path)  # Name `path`, so as not to reveal where a link leads.
+    def _require(self, source: str, is_in: Callable[[Prefixes], bool], how: str = "") -> None:
+        for ending, prefixes in self._limits.items():
+            if not is_in(prefixes):
+                shown = quote(redact(source), 300)
+                raise NotAllowedError(f"{shown}{how} is outside the sources that {ending}")
 
 
-def _refusal(source: str, how: str = "") -> NotAllowedError:
-    return NotAllowedError(
-        f"{quote(redact(source), 300)}{how} is outside the sources that this daemon may read; "
-        "add it to --allow"
-    )
-
-
-def _folder_prefix(prefix: str) -> str:
+def _folder_prefix(prefix: str, subject: str) -> str:
     path = local_path(prefix)
     if not os.path.isabs(path) or "\0" in path:
-        raise OptionError(f"--allow {quote(prefix)} must be an absolute path, or a URL")
+        raise OptionError(f"{subject} {quote(prefix)} must be an absolute path, or a URL")
     return path
 
 
-def _url_prefix(prefix: str) -> _Url:
-    shown = f"--allow {quote(redact(prefix))}"
+def _url_prefix(prefix: str, subject: str) -> _Url:
+    shown = f"{subject} {quote(redact(prefix))}"
     if scheme_of(prefix) not in (*_WEB, *_STORES):
         raise OptionError(f"{shown} has an unknown scheme; use {', '.join(_WEB + _STORES)} or file")
     parts = _split(prefix.rstrip("/") if prefix.partition("://")[2].strip("/") else prefix)

@@ -132,7 +132,9 @@ class _Follower:
         # A job keeps its connections. But it also keeps local files open, and a branch pinned.
         is_kept = scheme_of(self.follow.request.sources[0]) not in (None, "file", "hf")
         while True:
-            async with aclosing(Job(config, AllowGuard(loader.allow))) as job:
+            async with aclosing(
+                Job(config, AllowGuard(loader.allow, self.follow.request.reach))
+            ) as job:
                 for _ in range(_POLLS_PER_JOB if is_kept else 1):
                     self.asked.clear()
                     await self._step(job, list(self.waiters))

@@ -30,7 +30,7 @@ from ..schema import LoadRequest
 from ..store.budget import Allocation
 from ..store.evictor import Evictor
 from ..store.history import Entry
-from ..store.model import Alias, Loading, Model, ModelInfo, PendingRequest
+from ..store.model import Alias, Loading, Model, ModelInfo, NamesOthers, PendingRequest
 from ..store.progress import Progress
 from ..store.refreshes import family_of, freshness_of, refreshed_id
 from .files import read_files
@@ -193,7 +193,7 @@ class Loader:
                 load.model, load.files = model, plan.files
             elif model.loading is not None:
                 _add_fallback(model.loading, request)
-            name, cause = request.name or info.id, load.intent.cause
+            name, cause = request.name_for(info.id), load.intent.cause
             alias = registry.add_alias(model, name, load.order, request.pin, cause)
             alias.warnings = job.warnings
 
@@ -220,7 +220,9 @@ class Loader:
         alias, intent, registry = load.admitted.result(), load.intent, self.registry
         has_some = intent.attaching and (alias.files or alias.reading)
         had_none = intent.exactly and not intent.exactly.files
-        if has_some or had_none or not load.reads_files or alias not in registry.aliases:
+        # A request that takes over a failed load may be another team's, with another folder.
+        may_read = load.reads_files and request.reach == load.request.reach
+        if has_some or had_none or not may_read or alias not in registry.aliases:
             yield
             return
         if alias.reading:
@@ -277,7 +279,7 @@ class Loader:
         config = replace(self.config, timeout=timeout, refresh=request.refresh)
         if request.retries is not None:
             config = replace(config, retries=request.retries)
-        guard = LoadGuard(self.allow, self.evictor, request.name or "")
+        guard = LoadGuard(self.allow, self.evictor, request)
         try:
             async with open_job(config, guard) as guard.job:
                 yield guard.job
@@ -333,10 +335,11 @@ class Loader:
             if not (it.is_id or it.kept) and family_of(it.model.id) != family_of(fresh.id)
         }
         if others := others - {it.name for it in self.registry.aliases.of(fresh)}:
-            job.warn(
+            message = NamesOthers(
                 f"the refresh leaves {quote_all(sorted(others))} as they are, since they hold "
                 "this source with other options or in another version; load those names again"
             )
+            job.warn(message)
 
     async def _fetch(self, job: Job, load: _Load, plan: LoadPlan, model: Model) -> None:
         assert model.loading is not None

@@ -4,23 +4,23 @@ import warnings
 
 from streamer.errors import ConflictError, StreamerWarning, UnknownModelError, quote
 
-from ..schema import AliasRequest, LoadRequest
+from ..schema import AliasRequest, LoadRequest, Reach
 from ..store.history import Entry
 from ..store.model import Alias, Model
 from ..store.registry import Registry
 from .loader import Intent, Loader
 
 
-async def give_alias(loader: Loader, request: AliasRequest) -> Alias:
-    """Waits if the target is still loading."""
+async def give_alias(loader: Loader, request: AliasRequest, targets: Registry) -> Alias:
+    """Waits if the target is still loading. `targets` is the registry as the caller sees it."""
     registry, order = loader.registry, loader.next_order()
     while True:
-        target = await registry.when_ready(request.target)
+        target = await targets.when_ready(request.target)
         await target.wait_for_files()
         if target in registry.aliases:
             break
     registry.require_not_id(request.name, target.model.id)
-    files = registry.files_for(request.target, target)
+    files = targets.files_for(request.target, target)
     alias = registry.add_alias(target.model, request.name, order, cause="alias", files=files)
     if alias not in registry.aliases and not alias.is_id:
         raise ConflictError(f"a later request has moved {quote(request.name)}; ask again")
@@ -28,7 +28,7 @@ async def give_alias(loader: Loader, request: AliasRequest) -> Alias:
     return alias
 
 
-async def roll_back(loader: Loader, name: str) -> Alias:
+async def roll_back(loader: Loader, name: str, reach: Reach | None) -> Alias:
     registry = loader.registry
     require_history(registry, name)
     if (entry := registry.history.before(name)) is None:
@@ -44,7 +44,7 @@ async def roll_back(loader: Loader, name: str) -> Alias:
     request = LoadRequest(
         source=info.source, name=name, version=info.version, code=entry.code, **info.options
     )
-    alias = await loader.start(request, intent=Intent("rollback", exactly=entry))
+    alias = await loader.start(request.within(reach), intent=Intent("rollback", exactly=entry))
     await alias.wait_until_ready()
     await alias.wait_until_whole()
     return alias

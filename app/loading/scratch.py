@@ -10,6 +10,7 @@ from streamer.errors import quote
 from streamer.runtime.job import Job, Stopped
 from streamer.units import MiB, align
 
+from ..schema import LoadRequest
 from ..store.budget import Allocation
 from ..store.evictor import Evictor
 from .allow import AllowGuard
@@ -24,9 +25,9 @@ class LoadGuard(AllowGuard):
     may_evict = False
     """Set once the load's weights are known to fit. Until then, it may yet be refused."""
 
-    def __init__(self, prefixes: Sequence[str], evictor: Evictor, model_name: str) -> None:
-        super().__init__(prefixes)
-        self._evictor, self._model_name = evictor, model_name
+    def __init__(self, prefixes: Sequence[str], evictor: Evictor, request: LoadRequest) -> None:
+        super().__init__(prefixes, request.reach)
+        self._evictor, self._model_name = evictor, request.name or ""
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._reserved: list[Allocation] = []

@@ -1,7 +1,8 @@
 """Sending a reply's body from a segment with `sendfile`, which uvicorn lacks.
 
 uvicorn still writes the head and keeps the connection. Threads send the body in short time slices,
-so that neither a fast reader nor a stalled one keeps a thread from the others.
+so that neither a fast reader nor a stalled one keeps a thread from the others. Under TLS the
+threads only read, and the transport encrypts.
 """
 
 import asyncio
@@ -61,14 +62,21 @@ class Body:
             else:
                 yield range(part.start + wanted.start, part.start + wanted.stop)
 
-    def checksum(self) -> str:
-        hasher = checksums.hasher()
+    def chunks(self) -> Iterator[memoryview]:
+        """The same, but all as bytes."""
         for piece in self.pieces():
             if isinstance(piece, memoryview):
-                hasher.update(piece)
+                yield piece
                 continue
             for step in _steps(piece):
-                hasher.update(memoryview(os.pread(self.segment.fd, len(step), step.start)))
+                if len(data := os.pread(self.segment.fd, len(step), step.start)) < len(step):
+                    raise OSError("the segment ends early")
+                yield memoryview(data)
+
+    def checksum(self) -> str:
+        hasher = checksums.hasher()
+        for chunk in self.chunks():
+            hasher.update(chunk)
         return hasher.digest().hex()
 
     @cached_property
@@ -117,14 +125,7 @@ class Connection(H11Protocol):
                     await asyncio.sleep(0.001)
             if self.transport.is_closing():
                 return False
-            # Duplicate the descriptor, since uvicorn may close its own at any time.
-            out = os.dup(self.transport.get_extra_info("socket").fileno())
-            try:
-                slices = _send_in_slices(out, body)
-                while await off_loop(lambda: next(slices, False)):
-                    await _writable(out, body.stall_seconds)
-            finally:
-                os.close(out)
+            await (self._send_encrypted if self.scheme == "https" else self._send_plain)(body)
         except OSError:
             self.transport.abort()
             return False
@@ -133,6 +134,25 @@ class Connection(H11Protocol):
         # Tell h11 how much was sent past it. It looks only at the length of `data`.
         self.conn.send_with_data_passthrough(h11.Data(data=body.wanted))  # type: ignore[arg-type]
         return True
+
+    async def _send_plain(self, body: Body) -> None:
+        # Duplicate the descriptor, since uvicorn may close its own at any time.
+        out = os.dup(self.transport.get_extra_info("socket").fileno())
+        try:
+            slices = _send_in_slices(out, body)
+            while await off_loop(lambda: next(slices, False)):
+                await _writable(out, body.stall_seconds)
+        finally:
+            os.close(out)
+
+    async def _send_encrypted(self, body: Body) -> None:
+        chunks = body.chunks()
+        while (chunk := await off_loop(lambda: next(chunks, None))) is not None:
+            if self.transport.is_closing() or self.cycle.disconnected:
+                raise ConnectionResetError
+            self.transport.write(chunk)
+            async with asyncio.timeout(body.stall_seconds):
+                await self.flow.drain()
 
 
 async def off_loop(function: Callable[[], T]) -> T:

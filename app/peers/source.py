@@ -37,9 +37,15 @@ class Link:
     """Kept-alive connections to one peer. Its methods block, and raise `SourceError`."""
 
     def __init__(
-        self, peer: Peer, model_id: str, etag: str, token: Callable[[], str | None]
+        self,
+        peer: Peer,
+        model_id: str,
+        etag: str,
+        token: Callable[[], str | None],
+        ca_file: str | None = None,
     ) -> None:
         self.peer, self.model_id, self.etag, self._token = peer, model_id, etag, token
+        self._ca_file = ca_file
         self._idle: list[DirectConnection] = []
         self._route = SHARING_ROUTE
         self._lineage = secrets.token_hex(8)  # For a peer that speaks only `v1`, and gives none.
@@ -110,7 +116,7 @@ class Link:
             return self._idle.pop(), False
         url, address, _ = self.peer
         timeouts = {"connect_timeout": _CONNECT_SECONDS, "timeout": _SILENT_SECONDS}
-        return DirectConnection(None, url, address=address, **timeouts), True
+        return DirectConnection(None, url, address=address, ca_file=self._ca_file, **timeouts), True
 
 
 class PeerSource(Source):

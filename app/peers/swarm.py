@@ -45,6 +45,8 @@ class Swarm:
 
     members: Members
     token: Callable[[], str | None] = field(repr=False)
+    ca_file: str | None = None
+    """What signs the certificates of peers. Each must name the host in its `--peer`."""
     port: int = 0
     """Where it listens, so that peers can tell one another of it."""
     instance: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -198,7 +200,9 @@ class _Load:
     def _link(self, address: str) -> Link:
         if address not in self._links:
             peer, token = self._peers[address], self._swarm.token
-            self._links[address] = Link(peer, self._id, self._share.etag, token)
+            self._links[address] = Link(
+                peer, self._id, self._share.etag, token, self._swarm.ca_file
+            )
         return self._links[address]
 
     def _call(self) -> Call:

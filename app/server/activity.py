@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from streamer.protocol.status import Failure, Following
 
-from ..store.history import History
 from ..store.model import PendingRequest
 from .services import Services
+from .view import View
 
 _MOVES_SHOWN = 10
 
@@ -76,46 +76,67 @@ class Activity:
     """The latest moves of names from one model to another, the latest first."""
 
 
-def activity_of(services: Services) -> Activity:
-    now, registry = time.monotonic(), services.registry
-    not_ready = [
-        UnreadyPreload(request.name, request.summary, error or "it is still loading")
-        for request, error in services.preloads.waiting
-    ]
+def activity_of(services: Services, view: View) -> Activity:
+    now, rights = time.monotonic(), view.rights
+
+    def is_seen(name: str | None) -> bool:
+        return rights.has_name(name) if name else rights.has_all_names
+
+    unready = [it for it in services.preloads.waiting if is_seen(it[0].name)]
     pending: dict[object, list[PendingRequest]] = {}
-    for request in registry.pending_requests:
+    for request in view.pending_requests:
         pending.setdefault((request.name, request.source), []).append(request)
-    explained = {(it.name, it.source) for it in not_ready}
+    explained = {(request.name, request.summary) for request, _ in unready}
+    released = view.budget.released_by_tier()
     return Activity(
-        not_ready,
+        [
+            UnreadyPreload(request.name, view.shown_source(request.summary), _reason(view, error))
+            for request, error in unready
+        ],
         [
             PendingLoad(
                 first.name,
-                first.source,
+                view.shown_source(first.source),
                 first.progress.waiting_for or "its headers",
                 now - first.began,
                 1 + len(others),
             )
             for first, *others in pending.values()
+            if is_seen(first.name)
         ],
         [
-            FailedLoad(*key, it.error, it.bytes, it.total_bytes, now - it.time)
-            for key, it in reversed(services.loader.failures.items())
-            if key not in explained
+            FailedLoad(
+                name,
+                view.shown_source(source),
+                view.shown_failure(it.error),
+                it.bytes,
+                it.total_bytes,
+                now - it.time,
+            )
+            for (name, source), it in reversed(services.loader.failures.items())
+            if is_seen(name) and (name, source) not in explained
         ],
-        registry.budget.released_by_tier(),
+        released if rights.has_all_names else dict.fromkeys(released, 0),
         [
             PreviousVersion(name, it.model.id, it.model.tier, it.model.info.bytes)
-            for name, it in registry.aliases.kept.items()
-            if not registry.aliases.count(it.model)
+            for name, it in view.aliases.kept.items()
+            if is_seen(name) and all(other.kept for other in view.lookup(it.model.id))
         ],
-        {name: it.status(registry.aliases.holder(name)) for name, it in registry.follows.items()},
-        _recent_moves(registry.history),
+        view.following(),
+        _recent_moves(view),
     )
 
 
-def _recent_moves(history: History) -> list[RecentMove]:
-    moves = ((name, *pair) for name, it in history.entries.items() for pair in pairwise(it))
+def _reason(view: View, error: str | None) -> str:
+    """A preload's error has no code, so it may be one that says what the other names hold."""
+    if error is None:
+        return "it is still loading"
+    return error if view.rights.has_all_names else "it has not loaded yet, and is being tried again"
+
+
+def _recent_moves(view: View) -> list[RecentMove]:
+    histories = (it for it in view.history.entries.items() if view.rights.has_name(it[0]))
+    moves = ((name, *pair) for name, it in histories for pair in pairwise(it))
     now = time.time()
     return [
         RecentMove(name, old.info.id, new.info.id, new.info.version, new.cause, now - new.time)

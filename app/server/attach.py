@@ -7,6 +7,7 @@ import asyncio
 import json
 import logging
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Coroutine
@@ -29,18 +30,24 @@ if TYPE_CHECKING:
 
 Request = dict[str, Any]
 Serve = Callable[[socket.socket, Request], Coroutine[Any, Any, None]]
+ServeHttp = Callable[[socket.socket, bytes], Coroutine[Any, Any, None]]
+"""Takes a connection for its own, with the bytes that have been read from it."""
 
+# As a frame's length, these bytes would be far above the longest request.
+_HTTP = re.compile(rb"[A-Z]{3,7} .*", re.DOTALL)
 _LONGEST_REQUEST = 16 * 1024
 _REQUEST_SECONDS = 10.0
 _POLL_SECONDS = 0.01
 
 
-async def serve_attachments(services: "Services", listener: socket.socket) -> None:
+async def serve_attachments(services: "Services", listener: socket.socket, http: ServeHttp) -> None:
     """Accept clients until cancelled."""
-    await accept_clients(listener, partial(_serve_if_allowed, services))
+    await accept_clients(listener, partial(_serve_if_allowed, services), http)
 
 
-async def accept_clients(listener: socket.socket, serve: Serve) -> None:
+async def accept_clients(
+    listener: socket.socket, serve: Serve, http: ServeHttp | None = None
+) -> None:
     """Call `serve` with each client's request, and tell the client of its errors."""
     listener.setblocking(False)
     async with asyncio.TaskGroup() as clients:
@@ -51,15 +58,18 @@ async def accept_clients(listener: socket.socket, serve: Serve) -> None:
                 event("accept_failed", logging.WARNING, message=str(error))
                 await asyncio.sleep(0.5)
             else:
-                clients.create_task(_serve_client(serve, connection))
+                clients.create_task(_serve_client(serve, http, connection))
 
 
-async def _serve_client(serve: Serve, connection: socket.socket) -> None:
+async def _serve_client(serve: Serve, http: ServeHttp | None, connection: socket.socket) -> None:
     with connection, suppress(OSError):
         connection.setblocking(False)
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):
-                request = await _receive_request(connection)
+                head = await _receive(connection, wire.LENGTH_BYTES)
+                if http and _HTTP.fullmatch(head):
+                    return await http(connection, head)
+                request = await _receive_request(connection, int.from_bytes(head, "little"))
             await serve(connection, request)
         except errors.StreamerError as error:
             frame = wire.error_frame(error.code, str(error))
@@ -73,16 +83,20 @@ async def _serve_client(serve: Serve, connection: socket.socket) -> None:
 async def _serve_if_allowed(
     services: "Services", connection: socket.socket, request: Request
 ) -> None:
-    from .auth import token_matches
+    from .view import View
 
     if request.get("instance") not in (None, services.instance):
         raise errors.UnreachableError(
             "the socket here is not that of the daemon at the URL, or the daemon has "
             "just restarted; use the URL of the daemon on this machine"
         )
-    if services.token and not token_matches(services.token, request.get("token")):
+    if (rights := services.keyring.rights_of(request.get("token"))) is None:
         raise errors.UnauthorizedError("attaching needs the token; pass Client(token=...)")
-    await lend(services.registry, connection, request)
+    view = View(services.registry, rights)
+    try:
+        await lend(view, connection, request | {"name": view.own(request["name"])})
+    except errors.StreamerError as error:
+        raise view.shown_error(error) from None
 
 
 async def lend(
@@ -94,11 +108,11 @@ async def lend(
     """Hand over a model, and hold its lease until the client hangs up. `hear` gets what it says."""
     loop = asyncio.get_running_loop()
     try:
-        model = await _model_for(registry, request)
+        model = (alias := await _alias_for(registry, request)).model
     except errors.StreamerError:
         await registry.wait_until_saved()
         raise
-    with registry.lease(model) as allocation:
+    with registry.lease(alias) as allocation:
         await registry.wait_until_saved()
         segment, tier, info = allocation.segment, allocation.tier, model.info
         assert segment is not None
@@ -146,7 +160,7 @@ async def listen_beside(
             await asyncio.gather(sending, return_exceptions=True)
 
 
-async def _model_for(registry: Registry, request: Request) -> Model:
+async def _alias_for(registry: Registry, request: Request) -> Alias:
     alias = None
     if request.get("early") is True:
         alias = await _when_filling(registry, request["name"])
@@ -156,7 +170,7 @@ async def _model_for(registry: Registry, request: Request) -> Model:
             f"{quote(alias.name)} is the model {alias.model.id}, not {quote(request['id'])}; "
             "attach by id, or load those weights again"
         )
-    return alias.model
+    return alias
 
 
 async def _when_filling(registry: Registry, name: str) -> Alias | None:
@@ -189,8 +203,7 @@ async def _announce(connection: socket.socket, model: Model, segment: Segment) -
         await send(wire.error_frame(model.error.code, str(model.error)))
 
 
-async def _receive_request(connection: socket.socket) -> Request:
-    length = int.from_bytes(await _receive(connection, wire.LENGTH_BYTES), "little")
+async def _receive_request(connection: socket.socket, length: int) -> Request:
     request = None
     if length <= _LONGEST_REQUEST:
         with suppress(ValueError, RecursionError):

@@ -7,11 +7,13 @@ import os
 import resource
 import signal
 import socket
+import ssl
 import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -22,9 +24,12 @@ from streamer.errors import DaemonError
 from ..logs import event, start_logging
 from ..peers.sending import Connection
 from .attach import serve_attachments
+from .renewal import Renewed
 from .routes import make_app
 from .services import build_services
 from .settings import Settings
+from .tls import listening_context, read_certificate, require_authorities
+from .tokens import Keyring
 
 
 class _HttpServer(uvicorn.Server):
@@ -33,9 +38,30 @@ class _HttpServer(uvicorn.Server):
         # Leave signals to `_run`, which cancels the loads that open requests are waiting for.
         yield
 
+    async def take_over(self, connection: socket.socket, head: bytes) -> None:
+        """Serve HTTP on a connection that was accepted elsewhere, and has sent `head`."""
+        protocol = partial(_Begun, head, self.config, self.server_state, {})
+        owned = socket.socket(fileno=connection.detach())
+        await asyncio.get_running_loop().connect_accepted_socket(protocol, owned)
+
+
+class _Begun(Connection):
+    def __init__(self, head: bytes, *arguments: object) -> None:
+        super().__init__(*arguments)
+        self._head = head
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.data_received(self._head)
+
 
 def serve(settings: Settings, warnings: Sequence[str] = ()) -> None:
     """Log the warnings, and run until SIGTERM or SIGINT."""
+    keyring, certificate = Keyring(settings.token_file, settings.tokens_file), None
+    if settings.tls_cert and settings.tls_key:
+        certificate = read_certificate(settings.tls_cert, settings.tls_key)
+    if settings.peer_ca:
+        require_authorities(settings.peer_ca)
     start_logging(settings.log_level)
     for message in warnings:
         event("warning", logging.WARNING, message=message)
@@ -45,15 +71,21 @@ def serve(settings: Settings, warnings: Sequence[str] = ()) -> None:
     with _listen_tcp(settings.host, settings.port) as http:
         path = settings.socket or _default_socket_path(http.getsockname()[1])
         with _listen_unix(path.absolute()) as attach:
-            uvloop.run(_run(settings, http, attach))
+            uvloop.run(_run(settings, keyring, certificate, http, attach))
 
 
-async def _run(settings: Settings, http: socket.socket, attach: socket.socket) -> None:
+async def _run(
+    settings: Settings,
+    keyring: Keyring,
+    certificate: Renewed[ssl.SSLContext] | None,
+    http: socket.socket,
+    attach: socket.socket,
+) -> None:
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
     loop.set_default_executor(ThreadPoolExecutor(1))  # For aiofiles.
-    services = await build_services(settings)
+    services = await build_services(settings, keyring)
     registry, services.swarm.port = services.registry, http.getsockname()[1]
     config = uvicorn.Config(
         make_app(services, attach.getsockname()),
@@ -65,17 +97,21 @@ async def _run(settings: Settings, http: socket.socket, attach: socket.socket) -
         ws="none",
         timeout_graceful_shutdown=2,
     )
+    config.load()
+    config.ssl = listening_context(certificate) if certificate else None
     server = _HttpServer(config)
     gc.freeze()  # Keep the imported modules out of full collections, which would stall probes.
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    message = f"listening on http://{host}:{http.getsockname()[1]} and {attach.getsockname()}"
+    url = f"{'https' if certificate else 'http'}://{host}:{http.getsockname()[1]}"
+    message = f"listening on {url} and {attach.getsockname()}"
     event("started", message=message, host_memory=registry.budget.by_tier()["host"])
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.serve([http]))
         background = [
-            tasks.create_task(serve_attachments(services, attach)),
+            tasks.create_task(serve_attachments(services, attach, server.take_over)),
             tasks.create_task(registry.budget.keep_sweeping()),
             tasks.create_task(services.preloads.run()),
+            *(tasks.create_task(it.keep_fresh()) for it in (*keyring.files, certificate) if it),
         ]
         services.followers.resume()
         await stopping.wait()

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from fastapi.responses import StreamingResponse
@@ -16,6 +17,7 @@ from streamer.protocol.status import ModelStatus, status_to_json
 from ..store.model import Alias
 from ..store.registry import Registry
 from .services import Services
+from .view import View
 
 _INTERVAL = 0.1
 _MOST_PER_SECOND = 1000  # For all watchers together, so that they leave the loop time for probes.
@@ -41,17 +43,17 @@ class EventStream(StreamingResponse):
             await self._lines.aclose()
 
 
-async def moves_of(services: Services, name: str) -> AsyncGenerator[bytes, None]:
+async def moves_of(services: Services, view: View, name: str) -> AsyncGenerator[bytes, None]:
     """The name's status if it has weights, and again each time that it moves."""
-    registry, moves, moved = services.registry, deque[ModelStatus]([], _MOVES_KEPT), asyncio.Event()
+    moves, moved = deque[ModelStatus]([], _MOVES_KEPT), asyncio.Event()
 
     def notify(status: ModelStatus) -> None:
-        moves.append(status)
+        moves.append(view.shown_status(status))
         moved.set()
 
-    if registry.lookup(name) and (alias := registry.find(name)).model.state == "ready":
-        notify(registry.status(alias))
-    (watchers := registry.watchers.setdefault(name, set())).add(notify)
+    if view.lookup(name) and (alias := view.find(name)).model.state == "ready":
+        notify(view.status(alias))
+    (watchers := view.watchers.setdefault(name, set())).add(notify)
     try:
         while not services.stopping.is_set():
             moved.clear()
@@ -62,11 +64,18 @@ async def moves_of(services: Services, name: str) -> AsyncGenerator[bytes, None]
     finally:
         watchers.remove(notify)
         if not watchers:
-            del registry.watchers[name]
+            del view.watchers[name]
 
 
 def _event(status: ModelStatus) -> bytes:
     return f"data: {json.dumps(status_to_json(status))}\n\n".encode()
+
+
+class _Latest(NamedTuple):
+    time: float
+    ended: bool
+    status: ModelStatus
+    line: bytes
 
 
 class Events:
@@ -74,18 +83,19 @@ class Events:
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._latest: WeakKeyDictionary[Alias, tuple[float, bool, bytes]] = WeakKeyDictionary()
+        self._latest: WeakKeyDictionary[Alias, _Latest] = WeakKeyDictionary()
         self._last_turn = 0.0
 
-    async def follow(self, alias: Alias, name: str) -> AsyncGenerator[bytes, None]:
+    async def follow(self, view: View, alias: Alias, name: str) -> AsyncGenerator[bytes, None]:
         """Yield at intervals while the load that `name` asked for runs, and once when it ends."""
         while True:
             await self._turn()
-            if self._registry.outlives_alias(name, alias):
-                alias = self._registry.latest(name)
+            if view.outlives_alias(name, alias):
+                alias = view.latest(name)
             if ended := alias.ended.is_set():
                 await alias.wait_until_whole()
-            yield self._line(alias, ended)
+            latest = self._latest_of(alias, ended)
+            yield _event(view.shown_status(latest.status)) if view.rights.reach else latest.line
             if ended:
                 return
             with suppress(TimeoutError):
@@ -97,9 +107,10 @@ class Events:
         self._last_turn = max(now, self._last_turn + 1 / _MOST_PER_SECOND)
         await asyncio.sleep(self._last_turn - now)
 
-    def _line(self, alias: Alias, ended: bool) -> bytes:
+    def _latest_of(self, alias: Alias, ended: bool) -> _Latest:
         """Computed once in each interval, for all of the alias's watchers."""
         now, latest = time.monotonic(), self._latest.get(alias)
-        if latest is None or now - latest[0] >= _INTERVAL * 0.9 or latest[1] != ended:
-            latest = self._latest[alias] = now, ended, _event(self._registry.status(alias))
-        return latest[2]
+        if latest is None or now - latest.time >= _INTERVAL * 0.9 or latest.ended != ended:
+            status = self._registry.status(alias)
+            latest = self._latest[alias] = _Latest(now, ended, status, _event(status))
+        return latest

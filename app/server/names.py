@@ -15,6 +15,7 @@ from ..schema import AliasRequest, RollbackRequest
 from .events import EventStream, moves_of
 from .replies import JsonReply
 from .services import Services
+from .view import Seen
 
 
 class Encoded(Response):
@@ -22,53 +23,53 @@ class Encoded(Response):
 
 
 def add_name_routes(app: FastAPI, services: Services) -> None:
-    registry = services.registry
-
     @app.post("/alias", response_model=ModelStatus)
-    async def alias(request: AliasRequest) -> JsonReply:
+    async def alias(view: Seen, request: AliasRequest) -> JsonReply:
         """Point a name at the weights and files of another name or of an id, in one step."""
-        moved = await give_alias(services.loader, request)
-        return JsonReply(status_to_json(registry.status(moved)))
+        own = {"name": view.rights.own_name(request.name), "target": view.own(request.target)}
+        moved = await give_alias(services.loader, request.model_copy(update=own), view)
+        return JsonReply(status_to_json(view.status(moved)))
 
     @app.post("/rollback", response_model=ModelStatus)
-    async def rollback(request: RollbackRequest) -> JsonReply:
+    async def rollback(view: Seen, request: RollbackRequest) -> JsonReply:
         """Give a name exactly the weights that it had before, or fail."""
-        moved = await roll_back(services.loader, request.name)
-        return JsonReply(status_to_json(registry.status(moved)))
+        name = view.rights.own_name(request.name)
+        moved = await roll_back(services.loader, name, view.rights.reach)
+        return JsonReply(status_to_json(view.status(moved)))
 
     @app.get("/history/{name:path}", response_model=list[Move])
-    async def history(name: str) -> JsonReply:
+    async def history(view: Seen, name: str) -> JsonReply:
         """The weights that a name has had, the oldest first."""
         moves = (
             Move(
                 id=it.info.id,
-                source=it.info.source,
+                source=view.shown_source(it.info.source),
                 version=it.info.version,
                 cause=it.cause,
                 time=it.time,
-                resident=resident(registry, it) is not None,
+                resident=resident(view, it) is not None,
             )
-            for it in require_history(registry, name)
+            for it in require_history(view, name)
         )
         return JsonReply(list(map(asdict, moves)))
 
     # It never ends, which tools that try each route of the schema would not survive.
     @app.get("/watch/{name:path}", include_in_schema=False)
-    async def watch(name: str) -> EventStream:
-        require_history(registry, name)
-        return EventStream(moves_of(services, name))
+    async def watch(view: Seen, name: str) -> EventStream:
+        require_history(view, name)
+        return EventStream(moves_of(services, view, name))
 
     @app.get("/files/{name:path}", response_class=Encoded, status_code=200)
-    async def files(name: str) -> Encoded:
+    async def files(view: Seen, name: str) -> Encoded:
         """A name's small files, in the SDK's own encoding. Empty if it has none."""
         while True:
-            await (alias := await registry.when_admitted(name)).wait_for_files()
-            if alias in registry.aliases:
+            await (alias := await view.when_admitted(name)).wait_for_files()
+            if alias in view.aliases:
                 break
         if error := alias.error:
             raise error
         body = b""
-        if found := registry.files_for(name, alias):
-            with registry.budget.using(found.allocation) as segment:
+        if found := view.files_for(name, alias):
+            with view.budget.using(found.allocation) as segment:
                 body = await off_loop(partial(os.pread, segment.fd, segment.size, 0))
         return Encoded(body, headers={MODEL_ID: alias.model.id})

@@ -42,6 +42,8 @@ class _RangeServer:
 
     async def serve(self, model_id: str, scope: Scope, receive: Receive, send: Send) -> None:
         asked = Headers(scope=scope)
+        if not scope.get("client"):
+            raise OptionError("this route is for daemons, which call over TCP")
         try:
             call = Call.model_validate_json(asked.get(PEER, ""))
         except ValidationError:

@@ -30,6 +30,7 @@ from ..store.budget import Allocation
 from .events import EventStream
 from .replies import JsonReply
 from .services import Services
+from .view import Seen
 
 _WRITE_BYTES = 4 * MiB
 _SILENT_SECONDS = 60.0
@@ -64,7 +65,11 @@ def add_publishing_routes(app: FastAPI, services: Services) -> None:
 
     @app.put("/publish/{name:path}", include_in_schema=False)
     async def publish(
-        name: Name, writer: _Writer, content_length: Annotated[int, Header(gt=0)], request: Request
+        view: Seen,
+        name: Name,
+        writer: _Writer,
+        content_length: Annotated[int, Header(gt=0)],
+        request: Request,
     ) -> JsonReply:
         require_claim(name, writer)
         order, source = loader.next_order(), f"streamer://{name}"
@@ -97,7 +102,7 @@ def add_publishing_routes(app: FastAPI, services: Services) -> None:
         await alias.wait_until_whole()
         await registry.budget.wait_until_freed()
         event("published", name=name, id=alias.model.id, bytes=content_length)
-        return JsonReply(status_to_json(registry.status(alias)))
+        return JsonReply(status_to_json(view.status(alias)))
 
 
 async def _receive(job: Job, request: Request, spool: Allocation) -> None:

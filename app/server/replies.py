@@ -13,6 +13,8 @@ from starlette.exceptions import HTTPException
 
 from streamer import errors
 
+from .view import VIEW
+
 _STATUSES: dict[type[errors.StreamerError], int] = {
     errors.OptionError: 422,
     errors.FormatError: 422,
@@ -23,6 +25,7 @@ _STATUSES: dict[type[errors.StreamerError], int] = {
     errors.DeniedError: 403,
     errors.NotAllowedError: 403,
     errors.UnauthorizedError: 401,
+    errors.ForbiddenError: 403,
     errors.ConflictError: 409,
     errors.BusyError: 429,
     errors.SourceError: 502,
@@ -42,6 +45,11 @@ def refusal(status: int, code: str, message: str) -> JsonReply:
     return JsonReply({"code": code, "message": message}, status, headers)
 
 
+def refusal_for(error: errors.StreamerError) -> JsonReply:
+    status = next((_STATUSES[kind] for kind in type(error).mro() if kind in _STATUSES), 500)
+    return refusal(status, error.code, str(error))
+
+
 async def status_page(status: int = 200) -> Response:
     async with aiofiles.open(Path(__file__).with_name("status_page.html"), "rb") as file:
         page = await file.read()
@@ -50,9 +58,8 @@ async def status_page(status: int = 200) -> Response:
 
 def answer_errors(app: FastAPI) -> None:
     @app.exception_handler(errors.StreamerError)
-    async def failed(_: Request, error: errors.StreamerError) -> JsonReply:
-        status = next((_STATUSES[kind] for kind in type(error).mro() if kind in _STATUSES), 500)
-        return refusal(status, error.code, str(error))
+    async def failed(request: Request, error: errors.StreamerError) -> JsonReply:
+        return refusal_for(request.scope[VIEW].shown_error(error))
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> JsonReply:

@@ -22,6 +22,7 @@ from ..store.evictor import Evictor
 from ..store.registry import Registry
 from ..store.state import StateDir
 from .settings import Settings
+from .tokens import Keyring
 
 _ALIVE_SECONDS = 2.0
 _WORKING_BYTES = 160 * MiB  # For headers, plans, threads, sockets and the buffers of direct reads.
@@ -34,7 +35,7 @@ class Services:
     loader: Loader
     preloads: Preloads
     swarm: Swarm
-    token: str | None = field(repr=False)
+    keyring: Keyring
     instance: str = field(default_factory=lambda: secrets.token_hex(8))
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -49,7 +50,7 @@ class Services:
         return not self.stopping.is_set()
 
 
-async def build_services(settings: Settings) -> Services:
+async def build_services(settings: Settings, keyring: Keyring) -> Services:
     """Also adopts the models that an earlier daemon left."""
     gpus, guard = estimate_gpu_count(), AllowGuard(settings.allow)
     staging, headroom = _staging_and_headroom(gpus)
@@ -68,11 +69,11 @@ async def build_services(settings: Settings) -> Services:
     config = Config(
         staging_bytes=staging, cache_dir=settings.cache_dir, cache_bytes=settings.cache_size
     )
-    token = settings.token
-    swarm = Swarm(Members(settings.peer), lambda: token)
+    ca_file = str(settings.peer_ca) if settings.peer_ca else None
+    swarm = Swarm(Members(settings.peer), keyring.own_token, ca_file)
     peers = swarm if settings.peer else None
     loader = Loader(evictor, config, settings.allow, peers, settings.max_loads)
-    return Services(evictor.registry, loader, Preloads(flags, loader), swarm, token)
+    return Services(evictor.registry, loader, Preloads(flags, loader), swarm, keyring)
 
 
 def _staging_and_headroom(gpus: int) -> tuple[int, int]:

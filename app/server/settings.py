@@ -89,6 +89,10 @@ class Settings(BaseModel):
     allow: Annotated[list[str], BeforeValidator(_items)] = []
     peer: Annotated[list[PeerUrl], BeforeValidator(_items)] = []
     token_file: Path | None = None
+    tokens_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    peer_ca: Path | None = None
     max_loads: int = Field(64, ge=1)
     log_level: LogLevel = "info"
 
@@ -108,16 +112,26 @@ def read_settings(**flags: Any) -> Settings:
         name = str(problem["loc"][0])
         flag = f"--{name.replace('_', '-')} (STREAMER_{name.upper()})"
         raise OptionError(f"{flag}: {problem['msg'].removeprefix('Value error, ')}") from None
-    if settings.token is None and not is_loopback(settings.host):
-        raise OptionError(
-            f"--host {settings.host} is beyond loopback, so it needs a token; pass --token-file"
-        )
+    _check_access(settings)
     if settings.cache_size is not None and settings.cache_dir is None:
         raise OptionError("--cache-size bounds --cache-dir; pass that too")
     names = [request.name for request in (*settings.preload, *settings.follow)]
     if twice := [it.name for it in settings.follow if names.count(it.name) > 1]:
         raise OptionError(f"--follow: the name {quote(twice[0])} is given twice; give it once")
     return settings
+
+
+def _check_access(settings: Settings) -> None:
+    if not (settings.token or settings.tokens_file or is_loopback(settings.host)):
+        raise OptionError(
+            f"--host {settings.host} is beyond loopback, so it needs a token; pass --token-file"
+        )
+    if settings.peer and settings.tokens_file and not settings.token:
+        raise OptionError("--peer needs --token-file, since no scoped token is a peer's")
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise OptionError("--tls-cert and --tls-key go together; pass both")
+    if settings.peer_ca and any(scheme_of(url) == "http" for url in settings.peer):
+        raise OptionError("--peer-ca checks no peer at an http:// URL; give --peer as https://")
 
 
 def is_loopback(host: str) -> bool:

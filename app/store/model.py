@@ -17,6 +17,10 @@ from .progress import Progress
 _FILES_SECONDS = 5.0  # How long the reply to a load waits for the small files, after the weights.
 
 
+class NamesOthers(str):
+    """A warning that quotes other names than its own, and so is not for a scoped token."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     """What never changes about a model."""
@@ -135,6 +139,8 @@ class Alias:
     """As `Move.cause`."""
     kept: bool = False
     """The name has moved on, and this holds its previous weights for a rollback."""
+    leases: int = 0
+    """Those of its model's leases that were taken through it."""
     files: Files | None = None
     reading: asyncio.Task[None] | None = None
     """The latest read of its files."""

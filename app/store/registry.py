@@ -129,16 +129,19 @@ class Registry:
         return alias.cancelled and self.live(name) is alias.model
 
     @contextmanager
-    def lease(self, model: Model) -> Iterator[Allocation]:
-        """Count a client of a model. Do not await between finding the model and this call."""
+    def lease(self, alias: Alias) -> Iterator[Allocation]:
+        """Count a client of a model. Do not await between finding the alias and this call."""
+        model = alias.model
         allocation = model.loading.allocation if model.loading else model.allocation
         assert allocation is not None
         with self.budget.using(allocation):
             model.leases += 1
+            alias.leases += 1
             try:
                 yield allocation
             finally:
                 model.leases -= 1
+                alias.leases -= 1
                 model.last_used = time.monotonic()
 
     @contextmanager

@@ -29,7 +29,7 @@ from streamer.units import MiB
 from streamer.urls import scheme_of
 
 from ..logs import event
-from ..schema import LoadRequest
+from ..schema import LoadRequest, Reach
 from .budget import Allocation
 from .follow import Follow, Published
 from .history import Entry, History
@@ -186,6 +186,8 @@ class StateDir:
             )
         for it in manifest["follows"]:
             request = LoadRequest(**it["request"])
+            if reach := it.get("reach"):
+                request = request.within(Reach(reach[0], tuple(reach[1])))
             follow = Follow(name=it["name"], request=request, order=0, flagged=it["flagged"])
             follow.skipped = follow.newest = it["skipped"] and tuple(it["skipped"])
             self.follows[follow.name] = follow
@@ -237,7 +239,8 @@ def _followed(
 ) -> dict[str, object]:
     fields = request.options | {"source": request.redacted, "name": name, "code": request.code}
     fields |= {"read_timeout": request.read_timeout, "retries": request.retries, "follow": True}
-    return {"name": name, "request": fields, "flagged": flagged, "skipped": skipped}
+    record = {"name": name, "request": fields, "flagged": flagged, "skipped": skipped}
+    return record | {"reach": request.reach}
 
 
 def _adopt(record: dict[str, Any], file: FileSegment) -> Adopted:

@@ -47,8 +47,9 @@ class AsyncClient(DaemonClient):
 class Client(BlockingClient):
     """Asks a daemon to hold models, and attaches to them.
 
-    `url` is `STREAMER_URL` by default, or else `http://127.0.0.1:8470`. `token` is by default in
-    the file that `STREAMER_TOKEN_FILE` names, if any.
+    `url` is `STREAMER_URL` by default, or else `http://127.0.0.1:8470`. `unix:///PATH` names the
+    daemon's socket. `token` is the token, or a `Path` to its file, which is read for each request.
+    By default that file is `STREAMER_TOKEN_FILE`, if it is set.
     `socket` is where this process sees the daemon's socket, if not at the path it advertises.
 
     Example:

@@ -22,7 +22,7 @@ from streamer.stats import Stats, known_fields
 from streamer.urls import SourceArgument, expand_home, parse_source, scheme_of
 
 from .attach import Grant, request_grant
-from .daemon_api import MODEL_ID, DaemonApi, NoRouteError
+from .daemon_api import MODEL_ID, DaemonApi, NoRouteError, Token
 from .status import ModelStatus, Move, status_from_json
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class DaemonClient:
     """The async client, which `BlockingClient` wraps."""
 
     def __init__(
-        self, url: str | None = None, token: str | None = None, socket: _Path | None = None
+        self, url: str | None = None, token: Token | None = None, socket: _Path | None = None
     ) -> None:
         self._api = DaemonApi(url, token)
         self._socket = None if socket is None else os.fspath(socket)
@@ -227,7 +227,7 @@ class DaemonClient:
         if model_id is not None:
             _require_text("id", model_id)
         # Several daemons may advertise the same path, so `instance` says which one is meant.
-        path, instance = self._socket, None
+        path, instance = self._socket or self._api.socket, None
         if not path:
             health = self._api.call(job, "GET", "/healthz")
             if not isinstance(health, dict) or not isinstance(health.get("socket"), str):
@@ -247,7 +247,7 @@ class BlockingClient:
     _async_class: type[DaemonClient] = DaemonClient
 
     def __init__(
-        self, url: str | None = None, token: str | None = None, socket: _Path | None = None
+        self, url: str | None = None, token: Token | None = None, socket: _Path | None = None
     ) -> None:
         self._async = self._async_class(url, token, socket)
 

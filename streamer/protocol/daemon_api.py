@@ -4,9 +4,9 @@ import http.client
 import json
 import os
 import re
+import ssl
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from streamer.errors import DaemonError, OptionError, StreamerError, UnreachableError, error_for
@@ -14,10 +14,15 @@ from streamer.runtime.job import Job
 from streamer.urls import origin_of, redact
 
 from . import attach as wire
-from .http_client import NETWORK_ERRORS, DirectConnection
+from .http_client import NETWORK_ERRORS, DirectConnection, socket_in
 
 DEFAULT_URL = "http://127.0.0.1:8470"
+SHORTEST_TOKEN = 16
+"""For any but a lone token of the daemon's own, which has never had to be long."""
+Token = str | os.PathLike[str]
+"""A token, or as a `Path` the file that holds it."""
 
+_LONGEST_TOKEN_FILE = 1 << 16
 _CONNECT_SECONDS = 5.0
 _HEALTH = "/healthz"
 MODEL_ID = "Streamer-Model-Id"
@@ -29,12 +34,22 @@ class NoRouteError(DaemonError):
 
 
 def read_token(path: str | os.PathLike[str] | None) -> str | None:
-    if not path:
-        return None
+    """The one that is sent."""
+    return read_tokens(path)[0] if path else None
+
+
+def read_tokens(path: str | os.PathLike[str]) -> list[str]:
+    """One to a line. A daemon accepts them all, so that a token can be changed without a gap."""
     try:
-        return _as_token(Path(path).read_text("utf-8-sig", "replace"), f"the token in {path}")
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(_LONGEST_TOKEN_FILE + 1)
     except OSError as error:
         raise OptionError(f"the token file {path} cannot be read: {error.strerror}") from None
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    # A short line among others is more likely a stray word than a token.
+    if len(text) > _LONGEST_TOKEN_FILE or any(len(it) < SHORTEST_TOKEN for it in lines):
+        lines = []
+    return [_as_token(it, f"the token in {path}") for it in lines or [text]]
 
 
 def _as_token(text: object, subject: str) -> str:
@@ -46,13 +61,30 @@ def _as_token(text: object, subject: str) -> str:
 class DaemonApi:
     """The JSON API of the daemon at `url`. Calls block."""
 
-    def __init__(self, url: str | None, token: str | None) -> None:
+    def __init__(self, url: str | None, token: Token | None) -> None:
         url = url or os.environ.get("STREAMER_URL") or DEFAULT_URL
         self.name = redact(url)
-        token = token or read_token(os.environ.get("STREAMER_TOKEN_FILE"))
-        self.token = token and _as_token(token, "token")
+        self._token_file: str | None = None
+        if token and not isinstance(token, os.PathLike):
+            self._token: str | None = _as_token(token, "token")
+        else:
+            path = token or os.environ.get("STREAMER_TOKEN_FILE")
+            self._token, self._token_file = read_token(path), path and os.path.abspath(path)
         self._url = url
-        self._uses_tls = origin_of(url).scheme == "https"
+        self.socket = socket_in(url)
+        self._uses_tls = not self.socket and origin_of(url).scheme == "https"
+
+    @property
+    def token(self) -> str | None:
+        """Its file is read each time. While that is being replaced, the last token is used."""
+        if self._token_file:
+            with suppress(OptionError):
+                self._token = read_token(self._token_file)
+        return self._token
+
+    @token.setter
+    def token(self, token: str | None) -> None:
+        self._token, self._token_file = token, None
 
     def call(self, job: Job, method: str, path: str, body: object = None) -> Any:
         """Send a request and parse the reply. Waits as long as the daemon answers `/healthz`."""
@@ -75,15 +107,28 @@ class DaemonApi:
     def not_a_daemon(self) -> DaemonError:
         return DaemonError(f"{self.name} is not a streamer daemon; check the URL")
 
+    def unreachable(self, error: Exception) -> UnreachableError:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return UnreachableError(
+                f"the certificate of {self.name} is not trusted ({error.strerror}); set "
+                "STREAMER_CA_FILE to its CA, and use a host name that it lists"
+            )
+        fix = "start one with `streamer serve`"
+        if isinstance(error, ssl.SSLError):
+            fix = "if it has no --tls-cert, use http://"
+        elif isinstance(error, ConnectionResetError) and not (self._uses_tls or self.socket):
+            fix += ", or use https:// if it has --tls-cert"
+        return UnreachableError(f"no daemon answers at {self.name} ({error}); {fix}")
+
     @contextmanager
     def _response(
         self, job: Job, method: str, path: str, body: object
     ) -> Iterator[http.client.HTTPResponse]:
-        # TLS's handshake messages make `stays_quiet` return early, so leave a load over TLS to
-        # the timeout of the proxy that serves it.
+        # A TLS proxy's session tickets make `stays_quiet` return early, so leave a load to that
+        # proxy's own timeout. A daemon sends none.
         timeout = None if self._uses_tls and body else wire.ANSWER_SECONDS
         daemon = DirectConnection(job, self._url, connect_timeout=_CONNECT_SECONDS, timeout=timeout)
-        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        headers = {"Authorization": f"Bearer {token}"} if (token := self.token) else {}
         payload = None
         if body is not None:
             payload, headers["Content-Type"] = json.dumps(body).encode(), "application/json"
@@ -97,9 +142,7 @@ class DaemonApi:
                         raise self._map_error(response.status, response.read())
                     yield response
         except NETWORK_ERRORS as error:
-            raise UnreachableError(
-                f"no daemon answers at {self.name} ({error}); start one with `streamer serve`"
-            ) from None
+            raise self.unreachable(error) from None
 
     def _parse(self, text: bytes) -> Any:
         try:

@@ -9,8 +9,9 @@ from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
 from typing import Self
 
+from streamer.errors import OptionError, quote
 from streamer.runtime.job import Job
-from streamer.urls import origin_of, request_target
+from streamer.urls import origin_of, request_target, scheme_of
 
 NETWORK_ERRORS = (OSError, http.client.HTTPException)
 
@@ -20,7 +21,7 @@ class DirectConnection(http.client.HTTPConnection):
 
     It never retries, and uses no proxy, which would see the token. Calls raise `NETWORK_ERRORS`,
     at once if `job` is cancelled. `address` replaces the DNS lookup, but not the name that TLS
-    checks. `timeout` bounds each wait after connecting.
+    checks. `timeout` bounds each wait after connecting. `ca_file` is `STREAMER_CA_FILE` by default.
     """
 
     def __init__(
@@ -31,7 +32,11 @@ class DirectConnection(http.client.HTTPConnection):
         connect_timeout: float,
         timeout: float | None,
         address: str | None = None,
+        ca_file: str | None = None,
     ) -> None:
+        self._socket_path = socket_in(url)
+        url = "http://localhost" if self._socket_path else url
+        self._ca_file = ca_file or os.environ.get("STREAMER_CA_FILE") or None
         self._origin = origin_of(url)
         super().__init__(self._origin.host, self._origin.port, timeout)
         self.default_port = self._origin.default_port
@@ -43,13 +48,25 @@ class DirectConnection(http.client.HTTPConnection):
         self._cleanups = ExitStack()
 
     def connect(self) -> None:
-        self.sock = socket.create_connection(self._address, self._connect_timeout)
-        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._socket_path:
+            self.sock = socket.socket(socket.AF_UNIX)
+            self.sock.settimeout(self._connect_timeout)
+            self.sock.connect(self._socket_path)
+        else:
+            self.sock = socket.create_connection(self._address, self._connect_timeout)
+            self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._origin.scheme == "https":
-            self.sock = tls_context().wrap_socket(self.sock, server_hostname=self.host)
+            self.sock = self._tls_context().wrap_socket(self.sock, server_hostname=self.host)
         self.sock.settimeout(self.timeout)
         if self._job:
             self._cleanups.enter_context(self._job.on_cancel(partial(interrupt, self.sock)))
+
+    def _tls_context(self) -> ssl.SSLContext:
+        try:
+            return tls_context(self._ca_file)
+        except OSError as error:
+            cause = f"the CA file {self._ca_file} cannot be read: {error.strerror}"
+            raise ssl.SSLCertVerificationError(None, cause) from None
 
     def __enter__(self) -> Self:
         return self
@@ -57,6 +74,16 @@ class DirectConnection(http.client.HTTPConnection):
     def __exit__(self, *_: object) -> None:
         self._cleanups.close()
         self.close()
+
+
+def socket_in(url: str) -> str | None:
+    """The path in `unix:///PATH`, as it is written. `None` for another kind of URL."""
+    if not url.lower().startswith("unix:"):
+        return None
+    path = url.partition("://")[2]
+    if scheme_of(url) != "unix" or not path.startswith("/") or "\0" in path:
+        raise OptionError(f"{quote(url)} names no socket; write unix:///absolute/path")
+    return path
 
 
 def is_ready(sock: socket.socket, event: int, seconds: float) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from http.client import HTTPResponse
 from urllib.parse import quote
 
-from streamer.errors import ConflictError, UnreachableError
+from streamer.errors import ConflictError
 from streamer.formats.channel.manifest import encode_manifest
 from streamer.formats.channel.patches import Buffer
 from streamer.protocol.attach import ANSWER_SECONDS, stays_quiet
@@ -111,7 +111,5 @@ class DaemonTarget(Target):
                 raise api._map_error(reply.status, reply.read())
         except NETWORK_ERRORS as error:
             job.raise_if_cancelled()
-            raise UnreachableError(
-                f"no daemon answers at {api.name} ({error}); start one with `streamer serve`"
-            ) from None
+            raise api.unreachable(error) from None
         return reply
