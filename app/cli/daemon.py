@@ -42,6 +42,9 @@ def serve(
     gpu_memory: Annotated[
         str | None, Option(metavar="SIZE", help="The most weights on each GPU.")
     ] = None,
+    reserve: Annotated[
+        str | None, Option(metavar="SIZE", help="Keep this much host memory ready for a load.")
+    ] = None,
     cache_dir: Annotated[Path | None, Option(help="Keep remote bytes here.")] = None,
     cache_size: Annotated[str | None, Option(metavar="SIZE", help="The cache's bound.")] = None,
     state_dir: Annotated[

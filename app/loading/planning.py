@@ -78,7 +78,7 @@ async def plan_load(job: Job, request: LoadRequest, find: FindIndex | None = Non
         options=request.options,
         weak=layout.weak_version and index.version is None,
     )
-    allocation = Allocation(device=holder, nbytes=info.bytes, size=layout.size)
+    allocation = Allocation(device=holder, nbytes=info.bytes, size=layout.size, takes_reserve=True)
     return LoadPlan(info, spec, index, layout, allocation, file_keys(index))
 
 

@@ -110,6 +110,7 @@ async def _run(
         background = [
             tasks.create_task(serve_attachments(services, attach, server.take_over)),
             tasks.create_task(registry.budget.keep_sweeping()),
+            tasks.create_task(services.loader.evictor.keep_reserve()),
             tasks.create_task(services.preloads.run()),
             *(tasks.create_task(it.keep_fresh()) for it in (*keyring.files, certificate) if it),
         ]

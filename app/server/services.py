@@ -60,7 +60,8 @@ async def build_services(settings: Settings, keyring: Keyring) -> Services:
         limit = default_host_budget(headroom + (_TORCH_BYTES if gpus else 0))
     if state:
         limit = min(limit, state.capacity())
-    budget = MemoryBudget(limit, settings.gpu_memory, headroom, state.free if state else None)
+    folder_free, reserve = state.free if state else None, min(settings.reserve or 0, limit)
+    budget = MemoryBudget(limit, settings.gpu_memory, headroom, folder_free, reserve)
     evictor = Evictor(Registry(budget), state)
     flags = [*settings.preload, *settings.follow]
     if state:

@@ -83,6 +83,7 @@ class Settings(BaseModel):
     follow: Annotated[list[Followed], BeforeValidator(_items)] = []
     host_memory: Size = None
     gpu_memory: Size = None
+    reserve: Size = None
     cache_dir: Path | None = None
     cache_size: Size = None
     state_dir: Path | None = None

@@ -9,7 +9,7 @@ from contextlib import suppress
 from streamer.devices import HOST, Device
 from streamer.errors import BudgetError, StreamerError, quote
 from streamer.resident.filling import copy_to_host, new_segment
-from streamer.resident.segments import Segment
+from streamer.resident.segments import HostSegment, MemfdSegment, Segment
 from streamer.runtime.job import Job
 from streamer.units import MiB, format_size
 
@@ -90,15 +90,24 @@ class Evictor:
 
     def allocate(self, wanted: Allocation) -> Segment:
         """Create its segment, once. It blocks. Releasing the allocation closes the segment."""
-        if wanted.segment is None and self._state and wanted.device.is_host:
-            wanted.segment = self._state.new_segment(wanted.size)
+        if wanted.room:
+            wanted.room.result()
+        if wanted.segment is None and wanted.device.is_host:
+            wanted.segment = self._new_host_segment(wanted.size)
         wanted.segment = wanted.segment or new_segment(wanted.device, wanted.size)
         return wanted.segment
+
+    async def keep_reserve(self) -> None:
+        requests = self.registry.pending_requests
+        await self.budget.keep_reserve(self._new_host_segment, lambda: bool(requests))
 
     def trim_host(self) -> None:
         """Evict down to the host budget, since an earlier daemon may have had a larger one."""
         excess = self.budget.used(HOST.name) - self.budget.limit(HOST)
         self.registry.evict(self._to_move(HOST, excess))
+
+    def _new_host_segment(self, nbytes: int) -> HostSegment:
+        return self._state.new_segment(nbytes) if self._state else MemfdSegment(nbytes)
 
     def _fits_beside_demotion(self, wanted: Allocation) -> bool:
         """A demotion takes seconds. A load need not wait, if it leaves the waiting load room."""
@@ -159,7 +168,7 @@ class Evictor:
         """Move a model from its GPU to the host, or evict it if it cannot go there."""
         old = model.allocation
         assert old is not None
-        new = Allocation(device=HOST, nbytes=old.nbytes, size=old.size)
+        new = Allocation(device=HOST, nbytes=old.nbytes, size=old.size, takes_reserve=True)
         self._demotions[old.device.name] = waiting, old.nbytes
         try:
             with self.budget.using(old) as segment, suppress(BudgetError):

@@ -13,7 +13,7 @@ from streamer.devices.memory import HUGE_PAGE, Bytes, Memory
 from streamer.errors import BudgetError
 from streamer.protocol.arrivals import Ranges
 from streamer.runtime.linux import create_memfd, seal_memfd, seal_memfd_for_others
-from streamer.units import align, format_size
+from streamer.units import PAGE, align, format_size
 
 
 class Segment(ABC):
@@ -72,7 +72,22 @@ class HostSegment(Segment):
             os.ftruncate(self.fd, self.size)
             self._mapping = memory.map_shared(self.fd, self.size)
             self._base = memory.address_of(self._mapping)
-        return self._mapping
+        return self._mapping[: self.size]
+
+    def resize(self, nbytes: int) -> None:
+        """Call it before the segment is filled. The pages that stay are still faulted in."""
+        if nbytes > len(self.writable() if self._mapping is None else self._mapping):
+            self._mapping = None
+        os.ftruncate(self.fd, nbytes)
+        self.size = nbytes
+        self._tried = _resized(self._tried, nbytes // HUGE_PAGE)
+
+    def fault_in(self, start: int, stop: int) -> None:
+        """Grow to `stop`, and take the memory from `start` on now rather than as it is filled."""
+        self.resize(stop)
+        region = self.writable()
+        self.prefault(self._base + start, stop - start)
+        region[start::PAGE] = 0
 
     def readable(self) -> Bytes:
         return memory.map_private(self.fd, self.size)
@@ -154,6 +169,12 @@ class FileSegment(HostSegment):
         table, self.size = os.pread(self.fd, self.size - size, size), size
         return table
 
+    def resize(self, nbytes: int) -> None:
+        # The last page may be a part of one, which has no space yet for the bytes that it gains.
+        whole = self._backed[: min(self.size, nbytes) // HUGE_PAGE]
+        super().resize(nbytes)
+        self._backed = _resized(whole, align(nbytes, HUGE_PAGE) // HUGE_PAGE)
+
     def prefault(self, address: int, nbytes: int) -> None:
         super().prefault(address, nbytes)
         # Reserve the space, since a write through the mapping to a full file system is SIGBUS.
@@ -198,6 +219,10 @@ class FileSegment(HostSegment):
     def _stamp(self) -> str:
         status = os.fstat(self.fd)
         return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
+
+
+def _resized(flags: bytearray, count: int) -> bytearray:
+    return flags[:count].ljust(count, b"\0")
 
 
 def _full(path: Path, nbytes: int) -> BudgetError:
