@@ -14,6 +14,7 @@ from . import doctor
 from .checkpoints import bench, convert, folder, inspect, verify
 from .daemon import alias, history, load, ls, rollback, serve, unload, watch
 from .download import download
+from .ready import ready
 from .run import run
 from .variables import unknown_variables
 
@@ -23,7 +24,7 @@ cli = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, such as keys.
 )
-for command in (run, serve, load, ls, unload, alias, history, rollback, watch):
+for command in (run, serve, load, ls, ready, unload, alias, history, rollback, watch):
     cli.command()(command)
 for command in (inspect, verify, convert, folder, download, bench, doctor.doctor):
     cli.command()(command)
