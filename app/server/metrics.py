@@ -20,7 +20,8 @@ def render_metrics(view: View) -> bytes:
         for tier, use in view.memory().items():
             if use:
                 memory.labels(tier).set(use[figure])
-    gauge("memory_reserve_bytes", "Memory ready for a load.").set(registry.budget.reserve.nbytes)
+    reserve = (view.memory()["host"] or {}).get("reserve", 0)
+    gauge("memory_reserve_bytes", "Memory that is ready for a load.").set(reserve)
     models = gauge("models", "Models listed.", "state")
     for state in ("loading", "ready", "failed"):
         models.labels(state).set(sum(model.state == state for model in view.models))

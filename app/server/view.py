@@ -73,6 +73,7 @@ class View(Registry):
             if use:
                 held = (it for it in self.models if it.tier == tier and not it.error)
                 use["used"] = sum(it.info.bytes for it in held)
+                use.pop("reserve", None)  # Its changes would show the others' loads.
         return tiers
 
     def following(self) -> dict[str, Following]:
