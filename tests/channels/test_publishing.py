@@ -37,6 +37,15 @@ def test_a_delta_is_under_a_hundredth(channel):
     assert size_of(channel, 2) < nbytes(model) / 100
 
 
+def test_large_deltas_bring_the_next_full_version_forward(channel):
+    model = {"w": random_tensor((100_000,), torch.uint8)}
+    versions = publish_steps(channel, 22, model, share=0.5)  # Each delta is an eighth or more.
+    full = [it for it in versions if list(folder_of(channel, it).glob("*.safetensors"))]
+    assert len(full) == 2 and full[1] > 10
+    assert sum(size_of(channel, it) for it in range(2, full[1])) < 2.3 * nbytes(model)
+    assert_has(channel, {it: versions[it] for it in (full[1] - 1, full[1], 22)})
+
+
 def test_a_full_version_is_ordinary_shards_with_the_files(channel, tmp_path, monkeypatch):
     monkeypatch.setattr(targets, "SHARD_BYTES", 300_000)
     base = tmp_path / "base"

@@ -144,8 +144,8 @@ def test_small_tensors_share_requests(channel, origin, tmp_path):
 
 
 def test_an_update_takes_the_cheaper_way(channel, origin, tmp_path):
-    models = [{"w": random_tensor((200_000,), torch.uint8, seed)} for seed in range(3)]
-    for step in range(4):
+    models = [{"w": random_tensor((200_000,), torch.uint8, seed)} for seed in range(2)]
+    for step in range(5):
         models.append(stepped(models[-1], step))
     with Publisher(channel, full_every=5) as publisher:
         versions = {publisher.publish(it): it for it in models}
@@ -159,7 +159,7 @@ def test_an_update_takes_the_cheaper_way(channel, origin, tmp_path):
     assert files_for(7) == set()
     assert files_for(6) == {"7/delta"}
     assert files_for(4) == {"5/delta", "6/delta", "7/delta"}  # 6 is full, but has a delta too.
-    assert files_for(1) == {"6/model", "7/delta"}  # 2 and 3 are as large as the model.
+    assert files_for(1) == {"6/model", "7/delta"}  # 2 is as large as the model.
     assert files_for(7, version=6) == {"6/model"}
     assert files_for(6, channel_id="0" * 16) == {"6/model", "7/delta"}
     assert files_for(6, channel_id=newest(channel).channel_id) == {"7/delta"}

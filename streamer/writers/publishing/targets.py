@@ -30,6 +30,7 @@ from .snapshot import Delta, Snapshot, Spill
 from .stores import Store, second_writer
 
 SHARD_BYTES = 4 * 10**9
+_MOST_MODELS_OF_DELTAS = 2  # After one full version, since a load must read them all.
 
 Files = Callable[[], dict[str, bytes]]
 
@@ -80,6 +81,8 @@ class ChannelTarget(Target):
         self._root, self._store = root, store
         self._full_every, self._keep = min(full_every, MAX_CHAIN), keep
         self._tokens: list[str] = []
+        self._chain_bytes = 0
+        """The size of the deltas after the newest full version."""
         try:
             self._text = store.read_head(job)
             self._head = self._parse(job, self._text)
@@ -106,6 +109,7 @@ class ChannelTarget(Target):
     def commit(self, job: Job, snapshot: Snapshot, delta: Delta | None, files: Files) -> None:
         head, last, version = self._next, self.last, self._next.newest
         is_full = last is None or version - last.full >= self._full_every
+        is_full |= self._chain_bytes > _MOST_MODELS_OF_DELTAS * snapshot.nbytes
         contents = files() if is_full else {}
         header = header_for(head.id, version, snapshot, contents)
         # A full version has a delta too, for followers, unless that would save them little.
@@ -127,6 +131,7 @@ class ChannelTarget(Target):
         self._store.replace_head(job, text := head.encode())
         sweep = last is None or head.oldest > self._head.oldest
         self._text, self._head, self.last = text, head, header
+        self._chain_bytes = 0 if is_full else self._chain_bytes + sum(header.parts)
         if sweep:
             self._sweep(job)
 
