@@ -16,6 +16,7 @@ from streamer.errors import (
     StreamerError,
     quote,
 )
+from streamer.formats.channel.head import Published
 from streamer.formats.index import Index
 from streamer.protocol.status import Failure
 from streamer.resolve.channels import newest_version, resolve_update
@@ -26,15 +27,15 @@ from streamer.urls import scheme_of
 
 from ..logs import event
 from ..schema import LoadRequest
-from ..store.follow import Follow, Published
+from ..store.follow import Follow
 from ..store.model import Alias
 from .allow import AllowGuard
 from .held import index_held
 from .loader import Intent, Loader, as_streamer_error
 
-_POLL_SECONDS = 0.4
+_POLL_SECONDS = 0.2
 _POLL_TIMEOUT = 5.0
-_POLLS_PER_JOB = 100
+_POLLS_PER_JOB = 200
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
@@ -110,8 +111,8 @@ class _Follower:
     failures: int = 0
     retry_at: float = 0.0
     distrusts_held: bool = False
-    loaded: str | None = None
-    """The id that its last load gave. That model may have come from options spelled otherwise."""
+    loaded: tuple[Published, str] | None = None
+    """Its last load, and the id that it gave. That model's options may be spelled otherwise."""
     is_plain: bool | None = None
     """Whether the source holds a model that is no channel, once that has been looked into."""
 
@@ -193,13 +194,16 @@ class _Follower:
     def _is_due(self, newest: Published) -> bool:
         follow, holder = self.follow, self._holder
         held = follow.held(holder)
-        if held and held[1] == newest[1] and held[0] > newest[0]:
+        if held and newest.is_behind(held):
             raise SourceError(
-                f"{follow.request.summary} gives {newest[0]} as its newest version, and the name "
-                f"has {held[0]} already; check for a stale copy, or load that version by hand"
+                f"{follow.request.summary} gives {newest.version} as its newest version, and the "
+                f"name has {held.version} already; check for a stale copy, or load that version "
+                "by hand"
             )
-        info = holder.model.info if holder and held == newest else None
-        is_held = info and (info.id == self.loaded or info.options == follow.request.options)
+        is_held = holder and (
+            self.loaded == (newest, holder.model.id)
+            or (held == newest and holder.model.info.options == follow.request.options)
+        )
         if is_held or newest == follow.skipped:
             self.failed = None
             return False
@@ -211,7 +215,7 @@ class _Follower:
         follow, holder = self.follow, self._holder
         held = None if self.distrusts_held else follow.held(holder)
         # A pin or a refresh is for the request that asked for it, not for each version.
-        fields = {"version": newest[0], "wait": True} | (
+        fields = {"version": newest.version, "wait": True} | (
             {} if waiters else {"pin": None, "refresh": False}
         )
         request = follow.request.model_copy(update=fields)
@@ -219,7 +223,7 @@ class _Follower:
         async def find(job: Job, spec: LoadSpec) -> Index:
             model = holder.model if held and holder and not request.refresh else None
             base = await index_held(job, model.info, model.allocation) if model else None
-            version = held[0] if held and base else None
+            version = held.version if held and base else None
             channel, alone = request.sources[0], self.loader.swarm is None
             return await resolve_update(job, channel, spec, version, base, prefetch=alone)
 
@@ -230,7 +234,7 @@ class _Follower:
             )
             self._answer(waiters, self.staging)
             await self.staging.wait_until_ready()
-            self.loaded = self.staging.model.id
+            self.loaded = newest, self.staging.model.id
         except StreamerError as error:
             # The held bytes may be what is wrong, so try once without them.
             self.distrusts_held = bool(held) and not self.failures and type(error) is IntegrityError

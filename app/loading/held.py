@@ -35,7 +35,7 @@ async def index_held(job: Job, info: ModelInfo, allocation: Allocation | None) -
             TensorEntry(tensor, dtype, shape, source, start, nbytes, view)
             for tensor, dtype, shape, start, nbytes, view in decode_table(allocation.table)
         ]
-        return Index(entries, [source], "resident", channel_id=info.channel_id)
+        return Index(entries, [source], "resident", channel_id=info.channel_id, writer=info.writer)
 
     return await job.run(index)
 

@@ -75,6 +75,7 @@ async def plan_load(job: Job, request: LoadRequest, find: FindIndex | None = Non
         verified=index.verified,
         version=index.version,
         channel_id=index.channel_id,
+        writer=index.writer,
         options=request.options,
         weak=layout.weak_version and index.version is None,
     )

@@ -3,13 +3,11 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from streamer.formats.channel.head import Published
 from streamer.protocol.status import Failure, Following, ModelStatus
 
 from ..schema import LoadRequest
 from .model import Alias, ModelInfo
-
-Published = tuple[int, str | None]
-"""A version's number, and the id of its channel."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,17 +31,20 @@ class Follow:
         info: ModelInfo | None = holder.model.info if holder else None
         if info is None or info.version is None:
             return None
-        is_ours = self.newest is not None and self.newest[1] == info.channel_id
+        is_ours = self.newest is not None and self.newest.channel_id == info.channel_id
         is_ours |= info.origin == self.request.origin
-        return (info.version, info.channel_id) if is_ours else None
+        return Published(info.version, info.channel_id, info.writer) if is_ours else None
 
     def status(self, holder: Alias | None) -> Following:
-        newest, channel_id = self.newest or (0, None)
-        held, held_from = self.held(holder) or (0, None)
+        newest, held = self.newest or Published(0, None), self.held(holder)
+        behind = newest.version
+        if held and held.channel_id == newest.channel_id:
+            is_twin = held.version == newest.version and held.writer not in (None, newest.writer)
+            behind = max(int(is_twin), newest.version - held.version)
         return Following(
             channel=self.request.summary,
-            newest=newest or None,
-            behind=max(0, newest - held) if channel_id == held_from else newest,
+            newest=newest.version or None,
+            behind=behind,
             rolled_back=self.skipped is not None,
             error=self.error,
         )

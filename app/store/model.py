@@ -37,6 +37,7 @@ class ModelInfo:
     verified: bool
     version: int | None = None
     channel_id: str | None = None
+    writer: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     """As `LoadRequest.options`, to load it again for a rollback."""
     weak: bool = False

@@ -24,6 +24,7 @@ import aiofiles.os
 
 from streamer.devices import HOST
 from streamer.errors import DaemonError
+from streamer.formats.channel.head import Published
 from streamer.resident.segments import FileSegment
 from streamer.units import MiB
 from streamer.urls import scheme_of
@@ -31,7 +32,7 @@ from streamer.urls import scheme_of
 from ..logs import event
 from ..schema import LoadRequest, Reach
 from .budget import Allocation
-from .follow import Follow, Published
+from .follow import Follow
 from .history import Entry, History
 from .model import Alias, Files, Model, ModelInfo
 from .refreshes import Refreshes
@@ -189,7 +190,7 @@ class StateDir:
             if reach := it.get("reach"):
                 request = request.within(Reach(reach[0], tuple(reach[1])))
             follow = Follow(name=it["name"], request=request, order=0, flagged=it["flagged"])
-            follow.skipped = follow.newest = it["skipped"] and tuple(it["skipped"])
+            follow.skipped = follow.newest = it["skipped"] and Published(*it["skipped"])
             self.follows[follow.name] = follow
         return manifest["models"]
 

@@ -82,6 +82,8 @@ class Index:
     channel_id: str | None = None
     """Tells a channel from one that was deleted and made again. If it is set, the sources check
     every byte that they give."""
+    writer: str | None = None
+    """As `Published.writer`."""
     side_files: Callable[[], dict[str, bytes]] | None = None
     """Fetches the small files that were published with this version. It blocks."""
 

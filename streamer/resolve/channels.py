@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
 
 from streamer.errors import (
     ConflictError,
@@ -16,7 +15,7 @@ from streamer.errors import (
     NotFoundError,
     OptionError,
 )
-from streamer.formats.channel.head import HEAD, MAX_HEAD_BYTES, Head, parse_head
+from streamer.formats.channel.head import HEAD, MAX_HEAD_BYTES, Head, Published, parse_head
 from streamer.formats.channel.manifest import (
     MANIFEST,
     MAX_CHAIN,
@@ -42,16 +41,10 @@ _ATTEMPTS = 5
 _PREFETCH_BYTES, _REQUEST_BYTES = 32 * MiB, 2 * MiB
 
 
-class Newest(NamedTuple):
-    version: int
-    channel_id: str
-    """It changes when the channel is deleted and made again, and the versions then restart."""
-
-
-async def newest_version(job: Job, channel: str) -> Newest:
+async def newest_version(job: Job, channel: str) -> Published:
     """One small request, which no cache answers."""
     head = await job.run(read_head, job, channel)
-    return Newest(head.newest, head.id)
+    return head.published(head.newest)
 
 
 async def resolve_update(
@@ -76,7 +69,7 @@ async def resolve_update(
         version = head.newest if spec.version is None else spec.version
         locator = Locator(job, [channel], head.id, str(version), str(held_version))
         versions = Versions(job, await job.run(locator.locate, channel), head, prefetch=prefetch)
-        held = _held_base(held_version, held_index, head.id)
+        held = _held_base(held_version, held_index, head.published(version))
         try:
             index = await job.run(versions.index, version, held, spec.verify)
         except (NotFoundError, DeniedError):
@@ -140,8 +133,10 @@ def _past_proxies(job: Job, name: str, url: str) -> bytes:
     return retry(job, name, fetch)
 
 
-def _held_base(version: int | None, index: Index | None, channel_id: str) -> Base | None:
-    if version is None or index is None or index.channel_id not in (None, channel_id):
+def _held_base(version: int | None, index: Index | None, target: Published) -> Base | None:
+    if version is None or index is None or index.channel_id not in (None, target.channel_id):
+        return None
+    if index.writer not in (None, target.writer):  # A writer's first version has no delta.
         return None
     return Base(version, {entry.name: entry for entry in index.entries})
 
@@ -162,7 +157,8 @@ class Versions:
                 f"{head.newest}"
             )
         index = self._source(version, held).index(verify=verify)
-        return replace(index, side_files=partial(self._side_files, self.header(version)))
+        files = partial(self._side_files, self.header(version))
+        return replace(index, writer=head.published(version).writer, side_files=files)
 
     def header(self, version: int) -> Header:
         return self._manifests([version])[0].header
@@ -277,7 +273,7 @@ def _index_upload(
     places, count = [(body, start) for start in starts], len(header.files)
     base: Base | None = Base(0, {})
     if header.start < header.version:
-        base = _held_base(held_version, held_index, header.channel)
+        base = _held_base(held_version, held_index, Published(header.version, header.channel))
         fits = base is not None and all(map(base.supplies, contents[0].values()))
         base = base if fits and held_version == header.version - 1 else None
     if base is None:

@@ -6,6 +6,7 @@ import torch
 
 from streamer import Publisher
 from streamer.config import Config
+from streamer.formats.channel.head import HEAD
 from streamer.loading import pipeline
 from streamer.loading.options import parse_options
 from streamer.resolve.channels import newest_version, resolve_update
@@ -34,6 +35,12 @@ def publish_steps(channel, count, first=None, share=0.01, **options):
             tensors = stepped(tensors, step, share)
             versions[publisher.publish(tensors)] = tensors
     return versions
+
+
+def restore(channel, head):
+    """Put an earlier head back, as a backup or a stale copy would."""
+    (channel / "restored").write_bytes(head)
+    (channel / "restored").replace(channel / HEAD)
 
 
 def folder_of(channel, version):

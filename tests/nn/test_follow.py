@@ -4,6 +4,7 @@ import shutil
 import signal
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from torch import nn
 
 import streamer
 from streamer import errors
+from streamer.formats.channel.head import HEAD
 from streamer.nn.following import feeds
+from tests.channels.rig import restore
 from tests.rigs.policies import Policy, addresses, assert_holds, is_attached, on_meta, policy_at
 from tests.rigs.processes import free_port, wait_until
 from tests.rigs.tensors import assert_identical, cast, write
@@ -213,6 +216,34 @@ def test_a_channel_that_is_made_again_is_noticed(tmp_path):
     assert_holds(model, 5)
 
 
+def test_a_stale_head_moves_nothing_back_and_a_reused_number_is_noticed(channel):
+    with streamer.Publisher(channel) as publisher:
+        publisher.publish(policy_at(1))
+        head = (channel / HEAD).read_bytes()
+        publisher.publish(policy_at(2))
+    with follow(model := Policy(9), channel) as follower:
+        restore(channel, head)
+        assert "has had 2 already" in str(wait_until(lambda: follower.error))
+        assert (follower.staged, follower.update()) == (None, 2)
+        with streamer.Publisher(channel) as publisher:
+            assert publisher.publish(policy_at(7)) == 2
+        advance(follower, wait_until(lambda: follower.staged))
+    assert_holds(model, 7)
+
+
+def test_threads_that_wait_for_different_versions_each_get_theirs(channel, publish):
+    with follow(model := Policy(9), channel) as follower, ThreadPoolExecutor() as pool:
+        first = pool.submit(follower.wait, 2, 30)
+        wait_until(lambda: follower._stager.wanted == 2)
+        second = pool.submit(follower.wait, 3, 30)
+        wait_until(lambda: follower._stager.wanted == 3)
+        with follower._stager.changed:  # Or version 2 is staged as the newest.
+            publish(), publish()
+        assert follower.update(second.result()) == 3
+        advance(follower, first.result())
+    assert_holds(model, 2)
+
+
 def test_a_chosen_version_is_the_one_that_goes_in(channel, publish):
     publish(), publish()
     with follow(model := Policy(9), channel, version=2) as follower:
@@ -385,7 +416,10 @@ class TestThroughADaemon:
             wait_until(lambda: self.leases(client) == 1)
             publish()
             advance(one, publish())
-            advance(other, 1)  # The daemon no longer holds this one.
+            advance(other, 2)  # The daemon no longer holds these.
+            advance(other, 1)
+            ours = (it for it in client.models() if it.source == str(channel))
+            assert sorted(it.version for it in ours) == [1, 4]
         assert_holds(attached, 4), assert_holds(own, 1)
         assert is_attached(attached.up.weight) and addresses(own) == before
 
@@ -395,7 +429,8 @@ class TestThroughADaemon:
             state = {name: it.clone() for name, it in policy_at(n).state_dict().items()}
             ids[n] = client.load(write(state, tmp_path / f"{n}.safetensors"), name=f"v{n}").id
         client.alias("prod", "v1")
-        with follow(model := Policy(9), "streamer://prod", client) as follower:
+        # It never looks by the clock, so the daemon must tell it of each move.
+        with follow(model := Policy(9), "streamer://prod", client, interval=3600) as follower:
             assert follower.version == ids[1]
             client.alias("prod", "v2")
             advance(follower, ids[2])

@@ -15,6 +15,19 @@ MAX_NUMBER = 1 << 59
 FOLDER = re.compile(r"v([0-9]{6,18})-[0-9a-f]{16}")
 
 
+class Published(NamedTuple):
+    """Names one version's bytes, which its number alone does not."""
+
+    version: int
+    channel_id: str | None
+    """It changes when the channel is deleted and made again, and the versions then restart."""
+    writer: str | None = None
+    """Tells apart two versions of one number, after the channel was copied or restored."""
+
+    def is_behind(self, other: "Published") -> bool:
+        return self.channel_id == other.channel_id and self.version < other.version
+
+
 class Head(NamedTuple):
     id: str
     oldest: int
@@ -23,9 +36,12 @@ class Head(NamedTuple):
     """Each writer's first version and token. No folder's name is ever used twice, so no cache can
     confuse a version with a failed attempt at it, or with that of an earlier channel."""
 
-    def folder(self, version: int) -> str:
+    def published(self, version: int) -> Published:
         number = bisect_right(self.writers, version, key=lambda writer: writer[0]) - 1
-        return f"v{version:06}-{self.writers[number][1]}"
+        return Published(version, self.id, self.writers[number][1])
+
+    def folder(self, version: int) -> str:
+        return f"v{version:06}-{self.published(version).writer}"
 
     def extended(self, token: str) -> "Head":
         """With one more version, by this writer."""

@@ -6,7 +6,8 @@ import mmap
 import os
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -21,10 +22,12 @@ from streamer.errors import (
     BudgetError,
     IntegrityError,
     NotFoundError,
+    SourceError,
     StreamerError,
     UnknownModelError,
     error_for,
 )
+from streamer.formats.channel.head import Published
 from streamer.formats.index import Index, TensorEntry
 from streamer.loading.options import Options
 from streamer.loading.via import _fields
@@ -46,6 +49,7 @@ from streamer.urls import expand_home, redact, scheme_of
 Version = int | str
 _LOOKS_PER_JOB = 200
 _LOADING_SECONDS = 0.05
+_WATCH_AGAIN_SECONDS = 0.5
 # After this many failed checks, read without the held bytes, in case those are at fault.
 _AFRESH_AFTER = (1, 8, 64, 512)
 
@@ -80,7 +84,7 @@ class Feed(ABC):
 
     @abstractmethod
     async def newest(self) -> tuple[Offer, StreamerError | None]:
-        """The version to follow, and what keeps a daemon from having a later one."""
+        """The version to follow, and what keeps the source from offering a later one."""
 
     @abstractmethod
     async def find(self, version: Version, newest: Offer) -> Offer | None:
@@ -88,6 +92,9 @@ class Feed(ABC):
 
     @abstractmethod
     async def fetch(self, offer: Offer) -> Staged: ...
+
+    async def watch(self, wake: Callable[[], object]) -> None:  # noqa: B027 (a store cannot tell)
+        """Call `wake` whenever there may be a new version, until cancelled."""
 
     async def aclose(self) -> None:  # noqa: B027 (a daemon's client holds nothing)
         """Let go of connections and memory."""
@@ -114,8 +121,9 @@ class _ChannelFeed(Feed):
         self._base: Index | None = None
         self._failed_checks = self._looks = 0
         self._job: Job | None = None
+        self._latest = Published(0, None)
 
-    async def newest(self) -> tuple[Offer, None]:
+    async def newest(self) -> tuple[Offer, StreamerError | None]:
         # Looks share a job's connection and credentials. But a job sees one commit of the Hub.
         self._looks += 1
         if not self._looks % _LOOKS_PER_JOB or scheme_of(self._channel) == "hf":
@@ -124,15 +132,22 @@ class _ChannelFeed(Feed):
         self._job = self._job or Job(replace(self._config, retries=min(self._config.retries, 1)))
         try:
             async with self._job.running():
-                return _offer(*await newest_version(self._job, self._channel)), None
+                found = await newest_version(self._job, self._channel)
         except Exception:
             await self._end_job()
             raise
+        if not found.is_behind(self._latest):
+            self._latest = found
+            return _offer(found), None
+        return _offer(self._latest), SourceError(
+            f"{self.name} gives {found.version} as its newest version, and has had "
+            f"{self._latest.version} already; check for a stale copy, or follow it anew"
+        )
 
     async def find(self, version: Version, newest: Offer) -> Offer | None:
         if isinstance(version, str) or version < 1:
             raise NotFoundError(f"{self.name} has no version {version!r}; they count from 1")
-        return None if version > newest.order else _offer(version, newest.id.rpartition("@")[0])
+        return None if version > newest.order else _offer(self._latest._replace(version=version))
 
     async def fetch(self, offer: Offer) -> Staged:
         base = None if self._failed_checks in _AFRESH_AFTER else self._base
@@ -148,12 +163,14 @@ class _ChannelFeed(Feed):
                 await execute(job, layout.plan, filled)
                 source = _InMemory(f"version {index.version} of {self.name}", filled.memory, None)
                 placed = [row for block in layout.plan.blocks for row in block.placed()]
-                offer = _offer(int(offer.version), str(index.channel_id))
+                offer = _offer(Published(int(offer.version), index.channel_id, index.writer))
                 staged = await job.run(_staged, offer, source, placed, False)
         except IntegrityError:
             self._failed_checks += 1
             raise
-        self._base = replace(staged.index, version=index.version, channel_id=index.channel_id)
+        self._base = replace(
+            staged.index, version=index.version, channel_id=index.channel_id, writer=index.writer
+        )
         self._failed_checks = 0
         return staged
 
@@ -203,6 +220,14 @@ class _NameFeed(Feed):
             grant = await self._client._grant(offer.id, offer.id)
             return await job.run(mapped, await index_grant(job, grant))
 
+    async def watch(self, wake: Callable[[], object]) -> None:
+        while True:
+            with suppress(Exception):  # The next look meets the same trouble, and reports it.
+                async with aclosing(self._client.watch(self._model)) as moves:
+                    async for _ in moves:
+                        wake()
+            await asyncio.sleep(_WATCH_AGAIN_SECONDS)
+
     async def _status(self) -> ModelStatus:
         return await self._client.status(self._model)
 
@@ -237,7 +262,8 @@ class _FollowedFeed(_NameFeed):
     async def _load_earlier(self, version: Version) -> Offer:
         if isinstance(version, str):
             return await super()._load_earlier(version)
-        return _offer_of(await self._load({"version": version}))
+        # One name for them all, so that each takes the place of the last in the daemon's memory.
+        return _offer_of(await self._load({"name": f"{self._model}-earlier", "version": version}))
 
     async def _load(self, fields: LoadFields) -> ModelStatus:
         load = partial(self._client._load, [self._channel])
@@ -285,8 +311,9 @@ def _is_arriving(status: ModelStatus) -> bool:
     return status.state == "loading" and (bool(status.id) or has_version)
 
 
-def _offer(version: int, channel_id: str) -> Offer:
-    return Offer(version, f"{channel_id}@{version}", f"{channel_id}@{version}", version)
+def _offer(it: Published) -> Offer:
+    key = f"{it.channel_id}-{it.writer}@{it.version}"
+    return Offer(it.version, key, key, it.version)
 
 
 def _offer_of(model: ModelStatus | Move) -> Offer:

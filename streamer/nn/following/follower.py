@@ -188,6 +188,8 @@ class Follower:
                     return held  # Another thread has put it in already.
                 if stager.failures != failures and stager.error:
                     raise stager.error.with_traceback(None)
+                if stager.wanted is None:  # Another thread's version went first, and is in now.
+                    stager.want(version)
                 if (left := end - time.monotonic()) <= 0:
                     what = "no new version was" if version is None else f"version {version} was not"
                     why = stager.error or "check the publisher, or wait longer"

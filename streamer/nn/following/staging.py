@@ -75,12 +75,15 @@ class Stager:
 
     async def run(self) -> None:
         self._loop = asyncio.get_running_loop()
-        async with aclosing(self._feed):
+        async with aclosing(self._feed), asyncio.TaskGroup() as beside:
+            beside.create_task(self._feed.watch(self._woken.set))
             while True:
                 self._woken.clear()
                 await self._look()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), self._interval)
+                    # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
+                    async with asyncio.timeout(self._interval):
+                        await self._woken.wait()
 
     async def _look(self) -> None:
         try:

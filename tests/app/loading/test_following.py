@@ -17,6 +17,8 @@ import torch
 
 import streamer
 from streamer.errors import ConflictError, OptionError, UnauthorizedError, UnknownModelError
+from streamer.formats.channel.head import HEAD
+from tests.channels.rig import restore
 from tests.rigs.daemons import (
     MiB,
     config_of,
@@ -208,6 +210,29 @@ def test_an_empty_channel_and_one_that_is_made_again(daemon, client, tmp_path):
     assert_identical(weights_of(daemon, "policy"), step(9))
 
 
+def test_a_copy_of_a_channel_that_went_its_own_way(daemon, client, tmp_path):
+    folder = tmp_path / "channel"
+    with streamer.Publisher(folder) as publisher:
+        publish(publisher, 1)
+        head = (folder / HEAD).read_bytes()
+        shutil.copytree(folder, tmp_path / "fork")
+        publish(publisher, 2)
+    with streamer.Publisher(tmp_path / "fork") as publisher:
+        assert publisher.publish(step(8)) == 2
+    client.load(tmp_path / "fork", name="policy", follow=True)
+    assert_identical(weights_of(daemon, "policy"), step(8))
+    client.load(folder, name="policy", follow=True)
+    reaches(daemon, 2)
+
+    restore(folder, head)
+    assert "has 2 already" in wait_until(lambda: client.status("policy").following.error).message
+    before = client.status("policy").id
+    with streamer.Publisher(folder) as publisher:
+        assert publisher.publish(step(9)) == 2
+    wait_until(lambda: client.status("policy").id != before)
+    assert_identical(weights_of(daemon, "policy"), step(9))
+
+
 def test_a_cast_and_a_selection_follow(daemon, client, channel):
     publisher, url = channel
     client.load(url, name="half", follow=True, dtype="float16")
@@ -282,7 +307,7 @@ def test_kills_at_random_moments_never_give_a_wrong_byte(start, tmp_path):
                 # Staging takes milliseconds, so aim at it.
                 staged = len(events(daemon, "loading"))
                 wait_until(lambda: len(events(daemon, "loading")) > staged)  # noqa: B023
-                time.sleep(chance.choice([0, 0.4 + chance.random() / 30]))
+                time.sleep(chance.choice([0, 0.2 + chance.random() / 30]))
                 kill(daemon)
                 daemon, client = start(*flags)
                 for move in client.history("policy")[-2:]:
