@@ -21,7 +21,7 @@ def listening_context(certificate: Renewed[ssl.SSLContext]) -> ssl.SSLContext:
         connection.context = certificate.value
 
     context = certificate.value
-    context.sni_callback = renew  # type: ignore[assignment]
+    context.sni_callback = renew
     return context
 
 

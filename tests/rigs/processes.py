@@ -201,8 +201,8 @@ def start_daemon(
 
         def listening():
             assert process.poll() is None, log.read_text()
-            return re.search(r"listening on http://\S+:(\d+)", log.read_text())
+            return re.search(r"listening on (https?)://\S+:(\d+)", log.read_text())
 
-        url = f"http://127.0.0.1:{wait_until(listening)[1]}"
-        wait_until(lambda: answers(url, "/healthz"))
+        url = "{}://127.0.0.1:{}".format(*wait_until(listening).groups())
+        wait_until(lambda: url.startswith("https") or answers(url, "/healthz"))
         yield Daemon(process, url, log)
