@@ -13,7 +13,7 @@ from typer import Argument, Context, Option
 import streamer
 from streamer.config import Config
 from streamer.errors import DaemonError
-from streamer.protocol.daemon_api import DEFAULT_URL, DaemonApi
+from streamer.protocol.daemon_api import DEFAULT_URL
 from streamer.protocol.status import ModelStatus, status_to_json
 from streamer.runtime.job import Job
 
@@ -127,12 +127,12 @@ def load(
 
 def ls(url: Url = DEFAULT_URL, token_file: TokenFile = None, json: Json = False) -> None:
     """List the daemon's models, and what keeps it or a load from being ready."""
-    models = streamer.Client(url, token_file).models()
+    models = (client := streamer.Client(url, token_file)).models()
     if json:
         return print_json([status_to_json(status) for status in models])
     print_models(models)
     with suppress(DaemonError), closing(Job(Config())) as job:  # An older daemon lacks the route.
-        print_activity(DaemonApi(url, token_file).call(job, "GET", "/activity"))
+        print_activity(client._async._api.call(job, "GET", "/activity"))
 
 
 def alias(

@@ -57,7 +57,7 @@ class _Begun(Connection):
 
 def serve(settings: Settings, warnings: Sequence[str] = ()) -> None:
     """Log the warnings, and run until SIGTERM or SIGINT."""
-    keyring, certificate = Keyring(settings.token_file, settings.tokens_file), None
+    keyring, certificate = Keyring(settings), None
     if settings.tls_cert and settings.tls_key:
         certificate = read_certificate(settings.tls_cert, settings.tls_key)
     if settings.peer_ca:

@@ -6,6 +6,7 @@ from functools import partial
 
 from fastapi import FastAPI, Response
 
+from streamer.errors import NotAllowedError, quote
 from streamer.protocol.daemon_api import MODEL_ID
 from streamer.protocol.status import ModelStatus, Move, status_to_json
 
@@ -14,6 +15,7 @@ from ..peers.sending import off_loop
 from ..schema import AliasRequest, RollbackRequest
 from .events import EventStream, moves_of
 from .replies import JsonReply
+from .rights import Level
 from .services import Services
 from .view import Seen
 
@@ -26,7 +28,10 @@ def add_name_routes(app: FastAPI, services: Services) -> None:
     @app.post("/alias", response_model=ModelStatus)
     async def alias(view: Seen, request: AliasRequest) -> JsonReply:
         """Point a name at the weights and files of another name or of an id, in one step."""
-        own = {"name": view.rights.own_name(request.name), "target": view.own(request.target)}
+        name = view.rights.own_name(request.name)
+        if not view.rights.is_private(name):  # `streamer run` keeps its model under such a name.
+            view.rights.require(Level.ADMIN, "alias")
+        own = {"name": name, "target": view.own(request.target)}
         moved = await give_alias(services.loader, request.model_copy(update=own), view)
         return JsonReply(status_to_json(view.status(moved)))
 
@@ -34,6 +39,13 @@ def add_name_routes(app: FastAPI, services: Services) -> None:
     async def rollback(view: Seen, request: RollbackRequest) -> JsonReply:
         """Give a name exactly the weights that it had before, or fail."""
         name = view.rights.own_name(request.name)
+        # Decide here, or the answer would tell whether another team holds those weights.
+        entry = view.history.before(name)
+        if entry and not (resident(view, entry) or view.has_sources(entry.info.source)):
+            raise NotAllowedError(
+                f"the earlier weights of {quote(name)} are no longer resident, and are outside "
+                "the sources that this token may read"
+            )
         moved = await roll_back(services.loader, name, view.rights.reach)
         return JsonReply(status_to_json(view.status(moved)))
 

@@ -42,8 +42,8 @@ class Rights:
     def has_name(self, name: str) -> bool:
         if self.reach is None or self.has_all_names or name in self.names:
             return True
-        if generated := _GENERATED.fullmatch(name):
-            return generated[1] == self.reach.label
+        if _GENERATED.fullmatch(name):
+            return self.is_private(name)
         return any(it.endswith("*") and name.startswith(it[:-1]) for it in self.names)
 
     def has_source(self, source: str) -> bool:
@@ -57,6 +57,11 @@ class Rights:
         if self.reach and _GENERATED.fullmatch(name) and not ("@" in name or ID.fullmatch(name)):
             return self.reach.private(name)
         raise ForbiddenError(f"{quote(name)} is not among this token's names; see `streamer ls`")
+
+    def is_private(self, name: str) -> bool:
+        """Whether it is a generated name of this token's."""
+        generated = _GENERATED.fullmatch(name)
+        return bool(generated and self.reach and generated[1] == self.reach.label)
 
     def require(self, scope: Level, action: str) -> None:
         if self.scope < scope:

@@ -26,7 +26,7 @@ RULES: dict[tuple[str, str], Level] = {
     ("GET", "/watch/{name}"): Level.ATTACH,
     ("POST", "/load"): Level.LOAD,
     ("DELETE", "/models/{name}"): Level.LOAD,
-    ("POST", "/alias"): Level.ADMIN,
+    ("POST", "/alias"): Level.LOAD,  # For any name but a generated one, its handler asks for more.
     ("POST", "/rollback"): Level.ADMIN,
     ("POST", "/publish/{name}"): Level.ADMIN,
     ("PUT", "/publish/{name}"): Level.ADMIN,

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from streamer.errors import OptionError, quote
-from streamer.protocol.daemon_api import read_token
+from streamer.protocol.daemon_api import read_tokens
 from streamer.units import parse_size
 from streamer.urls import expand_home, origin_of, scheme_of
 
@@ -98,8 +98,9 @@ class Settings(BaseModel):
     log_level: LogLevel = "info"
 
     @cached_property
-    def token(self) -> str | None:
-        return read_token(self.token_file)
+    def tokens(self) -> list[str]:
+        """Those of `token_file`, at the start."""
+        return read_tokens(self.token_file) if self.token_file else []
 
 
 def read_settings(**flags: Any) -> Settings:
@@ -123,11 +124,11 @@ def read_settings(**flags: Any) -> Settings:
 
 
 def _check_access(settings: Settings) -> None:
-    if not (settings.token or settings.tokens_file or is_loopback(settings.host)):
+    if not (settings.tokens or settings.tokens_file or is_loopback(settings.host)):
         raise OptionError(
             f"--host {settings.host} is beyond loopback, so it needs a token; pass --token-file"
         )
-    if settings.peer and settings.tokens_file and not settings.token:
+    if settings.peer and settings.tokens_file and not settings.tokens:
         raise OptionError("--peer needs --token-file, since no scoped token is a peer's")
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise OptionError("--tls-cert and --tls-key go together; pass both")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import stat
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +17,7 @@ from ..loading.allow import Prefixes
 from ..schema import Name, Reach
 from .renewal import PartlyReadError, Renewed
 from .rights import ALL_RIGHTS, Level, Rights
+from .settings import Settings
 
 VERSION = 1
 _LARGEST_FILE = 4 * MiB
@@ -49,13 +51,14 @@ class _File(BaseModel):
 class Keyring:
     """Tokens are looked up by digest, so that the time of a lookup tells nothing of them."""
 
-    def __init__(self, token_file: Path | None, tokens_file: Path | None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._own = self._scoped = None
-        if token_file:
-            first = read_tokens(token_file)
-            self._own = Renewed("token", partial(_read_own, token_file, first))
-        if tokens_file:
-            self._scoped = Renewed("tokens", partial(read_scoped, tokens_file))
+        if path := settings.token_file:
+            # A pipe, as from `<(command)`, can be read only once.
+            read = partial(_read_own, path) if path.is_file() else list
+            self._own = Renewed("token", partial(read, settings.tokens))
+        if settings.tokens_file:
+            self._scoped = Renewed("tokens", partial(read_scoped, settings.tokens_file))
         self.files: list[Renewed[Any]] = [it for it in (self._own, self._scoped) if it]
 
     @property
@@ -128,6 +131,8 @@ def read_scoped(path: Path) -> dict[bytes, Rights]:
 
 def _text_of(path: Path) -> bytes:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise OptionError(f"--tokens-file {path} must be a file, since it is read again")
         with path.open("rb") as file:
             text = file.read(_LARGEST_FILE + 1)
     except OSError as error:

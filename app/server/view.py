@@ -88,6 +88,9 @@ class View(Registry):
             return model.clients
         return sum(it.leases for it in self._aliases_of(model))
 
+    def has_sources(self, source: str | list[str]) -> bool:
+        return all(map(self._has_source, [source] if isinstance(source, str) else source))
+
     def shown_status(self, status: ModelStatus) -> ModelStatus:
         if self.rights.reach is None:
             return status
@@ -103,8 +106,7 @@ class View(Registry):
 
     def shown_source(self, source: Sources) -> Sources | str:
         """A model has the source of whoever loaded it first, which may be a folder of their own."""
-        sources = [source] if isinstance(source, str) else source
-        return source if all(map(self._has_source, sources)) else _HIDDEN
+        return source if self.has_sources(source) else _HIDDEN
 
     def shown_following(self, following: Following) -> Following:
         error = following.error and self.shown_failure(following.error)

@@ -69,7 +69,9 @@ class DaemonApi:
             self._token: str | None = _as_token(token, "token")
         else:
             path = token or os.environ.get("STREAMER_TOKEN_FILE")
-            self._token, self._token_file = read_token(path), path and os.path.abspath(path)
+            self._token = read_token(path)
+            if path and os.path.isfile(path):  # A pipe can be read only once.
+                self._token_file = os.path.abspath(path)
         self._url = url
         self.socket = socket_in(url)
         self._uses_tls = not self.socket and origin_of(url).scheme == "https"

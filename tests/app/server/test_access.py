@@ -105,7 +105,7 @@ def test_binding_beyond_loopback_needs_a_token(folder):
     for host in ("0.0.0.0", "::", "streamer.test"):
         with pytest.raises(streamer.StreamerError, match="needs a token"):
             read_settings(host=host)
-        assert read_settings(host=host, token_file=folder / "token").token == TOKEN
+        assert read_settings(host=host, token_file=folder / "token").tokens == [TOKEN]
     assert read_settings().host == "127.0.0.1"
 
 
@@ -153,7 +153,7 @@ def test_a_token_or_a_list_may_come_from_any_editor(form, tmp_path, monkeypatch)
     monkeypatch.setenv("STREAMER_ALLOW", form.format('["/a", "s3://b"]'))
     monkeypatch.setenv("STREAMER_PRELOAD", form.format("/a/m\r\nn=s3://b/n"))
     settings = read_settings(token_file=tmp_path / "token")
-    assert (settings.token, settings.allow) == (TOKEN, ["/a", "s3://b"])
+    assert (settings.tokens, settings.allow) == ([TOKEN], ["/a", "s3://b"])
     assert [(it.name, it.source) for it in settings.preload] == [(None, "/a/m"), ("n", "s3://b/n")]
 
 

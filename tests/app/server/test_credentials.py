@@ -1,10 +1,12 @@
 """TLS, and the renewal of tokens and certificates under running daemons."""
 
 import json
+import os
 import socket
 import ssl
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +14,7 @@ import trustme
 
 import streamer
 from streamer.protocol import attach as wire
+from streamer.protocol.daemon_api import DaemonApi
 from streamer_app.cli import doctor
 from streamer_app.server.rights import ALL_RIGHTS
 from streamer_app.server.settings import read_settings
@@ -73,12 +76,15 @@ def trusted(pair, monkeypatch):
     monkeypatch.setenv("STREAMER_CA_FILE", str(pair.secret / "ca.crt"))
 
 
+def keyring_of(**flags):
+    return Keyring(read_settings(**flags))
+
+
 def accepts(daemon, token):
     return ask(daemon.unix, token, "GET", "/models")[0] == 200
 
 
-def stale(pair):
-    token = (pair.secret / "..data/current").read_text()
+def stale(pair, token):
     lines = ask(pair.first.unix, token, "GET", "/metrics")[1].decode().splitlines()
     return {it.split('"')[1] for it in lines if "credentials_stale{" in it and it.endswith("1.0")}
 
@@ -197,32 +203,49 @@ def test_tokens_rotate_without_a_gap(pair, trusted, origin, monkeypatch):
 def test_broken_files_leave_the_last_good_ones_in_force(pair, trusted):
     good, own = dict(pair.files), pair.files["own"]
     other_key = certificate(trustme.CA())["tls.key"]
-    pair.renew({"current": own, "own": "", "tokens.json": '{"version": 1,', "tls.key": other_key})
-    wait_until(lambda: stale(pair) == {"token", "tokens", "tls"})
+    pair.renew({"own": "", "tokens.json": '{"version": 1,', "tls.key": other_key})
+    wait_until(lambda: stale(pair, own) == {"token", "tokens", "tls"})
     assert accepts(pair.first, own) and accepts(pair.first, good["team"])
     assert not any(accepts(pair.first, it) for it in (None, " ", new_token()))
     assert ask(pair.first.url, own, "GET", "/models")[0] == 200
     assert "another certificate's" in str(events(pair.first, "credentials_stale"))
     pair.renew(good)
-    wait_until(lambda: not stale(pair))
+    wait_until(lambda: not stale(pair, own))
 
 
 @pytest.mark.parametrize("text", [None, "", "\n", "short", OWN[:4], "a b", "\0" * 32, f"{OWN}\nx"])
 async def test_a_broken_token_file_opens_nothing(text, tmp_path):
     (path := tmp_path / "token").write_text(TEAM)
-    keyring = Keyring(path, None)
+    keyring = keyring_of(token_file=path)
     path.unlink() if text is None else path.write_text(text)
     await keyring.files[0].renew()
     assert keyring.rights_of(TEAM) is ALL_RIGHTS
     assert not any(map(keyring.rights_of, (None, "", "x", OWN, text)))
 
 
+async def test_a_token_may_come_from_a_pipe():
+    def piped():
+        reading, writing = os.pipe()
+        os.write(writing, OWN.encode())
+        os.close(writing)
+        stack.callback(os.close, reading)
+        return Path(f"/dev/fd/{reading}")
+
+    with ExitStack() as stack:
+        keyring = keyring_of(token_file=piped())
+        await keyring.files[0].renew()
+        assert keyring.rights_of(DaemonApi(None, piped()).token) is ALL_RIGHTS
+        with pytest.raises(streamer.OptionError, match="must be a file"):
+            keyring_of(tokens_file=piped())
+
+
 def test_a_file_of_no_tokens_lets_nobody_in_and_a_token_in_both_files_gets_the_lesser(tmp_path):
     (tmp_path / "tokens.json").write_text(tokens_json())
-    assert Keyring(None, tmp_path / "tokens.json").rights_of(None) is None
+    assert keyring_of(tokens_file=tmp_path / "tokens.json").rights_of(None) is None
     (tmp_path / "team").write_text(TEAM)
     (tmp_path / "tokens.json").write_text(tokens_json(ENTRY), "utf-8-sig")
-    assert Keyring(tmp_path / "team", tmp_path / "tokens.json").rights_of(TEAM).names == ("m",)
+    keyring = keyring_of(token_file=tmp_path / "team", tokens_file=tmp_path / "tokens.json")
+    assert keyring.rights_of(TEAM).names == ("m",)
 
 
 def entry(**changes):
@@ -261,7 +284,7 @@ def test_a_bad_tokens_file_stops_the_start_and_shows_no_token(text, message, tmp
     (tmp_path / "team").write_text(TEAM)
     (tmp_path / "tokens.json").write_text(text)
     with pytest.raises(streamer.OptionError, match=message) as caught:
-        Keyring(None, tmp_path / "tokens.json")
+        keyring_of(tokens_file=tmp_path / "tokens.json")
     assert TEAM not in str(caught.value)
 
 

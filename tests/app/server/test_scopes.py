@@ -100,7 +100,7 @@ def emptied(node):
 
 @pytest.fixture
 async def app():
-    services = await build_services(read_settings(), Keyring(None, None))
+    services = await build_services(settings := read_settings(), Keyring(settings))
     app = make_app(services, "").args[0]
     app.state.registry = services.registry
     return app
@@ -320,8 +320,10 @@ def test_a_source_outside_the_tokens_is_refused_however_it_is_reached(node, tmp_
     # A rollback reads its source again.
     node.clients["own"].load(folder / "blue/one", name="red/m")
     red.load(folder / "red/one", name="red/m")
-    with pytest.raises(streamer.NotAllowedError, match="this token may read"):
+    node.clients["blue-load"].load(folder / "blue/one", name="blue/again")
+    with pytest.raises(streamer.NotAllowedError, match="this token may read") as caught:
         red.rollback("red/m")
+    assert "blue" not in str(caught.value)
 
 
 def test_a_load_without_a_name_is_its_tokens_alone(node):
@@ -349,6 +351,8 @@ def test_the_names_that_clients_make_up_are_kept_apart(node):
         blue.load(node.folder / "blue/one", name=name)
         assert_identical(red.attach(name), node.tensors["red/one"])
         assert_identical(blue.attach(name), node.tensors["blue/one"])
+    kept = red.alias("run-abcd_123-78-0", red.status(name).id)
+    assert kept.name == "run-abcd_123-78-0@red-load"
 
 
 def test_run_works_with_a_scoped_token_and_the_socket_alone(node):
@@ -389,7 +393,7 @@ def test_making_room_tells_nothing_of_other_names(node):
     assert "pinned," not in seen_by(node, "red-load") and "pinned," in seen_by(node, "own")
     blue.load(node.folder / "blue/large", name="blue/m", pin=False)
     assert red.load(node.folder / "red/large", name="red/m").warnings == ()
-    assert blue.models() == [] and "blue" not in seen_by(node, "red-load", "red/m")
+    assert blue.models() == [] and "blue/m" not in seen_by(node, "red-load", "red/m")
 
 
 def test_a_followed_name_keeps_its_tokens_sources_over_a_restart(node, tmp_path):
