@@ -78,14 +78,19 @@ class Connection(io.RawIOBase):
         self._resources.close()
 
     def request(
-        self, origin: Origin, method: str, target: str, headers: Mapping[str, str]
+        self,
+        origin: Origin,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
     ) -> http.client.HTTPResponse:
         """Send a request, and read the headers of its response."""
         client = http.client.HTTPConnection(origin.host, origin.port)
         client.default_port, client.sock = origin.default_port, self
         client.response_class = _Response
         try:
-            client.request(method, target, headers=headers)
+            client.request(method, target, body, headers)
         except ValueError:  # Its text would show the header.
             raise SourceError(
                 f"the credentials for {origin.host} hold characters that HTTP cannot carry; "

@@ -10,7 +10,7 @@ from urllib.parse import urljoin
 
 from streamer.errors import DeniedError, IntegrityError, NotFoundError, OptionError, SourceError
 from streamer.runtime.job import Job
-from streamer.urls import basic_credentials, origin_of, redact, unsigned
+from streamer.urls import Origin, basic_credentials, origin_of, redact, unsigned
 
 from .retry import retry_after
 from .stalls import StallDetector, StalledError, TransientError
@@ -50,6 +50,8 @@ class Endpoint:
     name: str
     url: str
     ca_bundle: str | None = None
+    body: bytes | None = field(default=None, init=False)
+    """Like credentials, it follows no redirect to another server."""
     pinned_url: str | None = None
     """Requested instead of `url` once that has begun to redirect to another file."""
     _shortcut: _Shortcut | None = field(default=None, init=False)
@@ -69,6 +71,9 @@ class Endpoint:
     def redirect(self, reply: Reply) -> str | None:
         return reply.headers["Location"] if reply.status in _REDIRECTS else None
 
+    def may_use_proxy(self, origin: Origin) -> bool:
+        return True
+
     def is_final(self, reply: Reply) -> bool:
         return reply.status in (200, 203, 206, 416)
 
@@ -84,11 +89,11 @@ class Endpoint:
         def send(to: str, *, ranged: bool = True) -> Reply:
             self.job.guard.check_url(to, self.name)
             origin = origin_of(to)
-            make_pool = partial(ConnectionPool, self.job, origin, self.ca_bundle)
-            pool = self.job.shared((origin, self.ca_bundle), make_pool)
+            way = origin, self.ca_bundle, self.may_use_proxy(origin)
+            pool = self.job.shared(way, partial(ConnectionPool, self.job, *way))
             fields = {name: value for name, value in headers.items() if ranged or name != "Range"}
-            own = credentials if origin == home else {}
-            return pool.request(self.method, to, {**fields, **own}, detector)
+            own, body = (credentials, self.body) if origin == home else ({}, None)
+            return pool.request(self.method, to, {**fields, **own}, detector, body)
 
         for _ in range(2):  # Once more, if another request has renewed the target meanwhile.
             known = self._shortcut

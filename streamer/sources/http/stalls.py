@@ -56,6 +56,10 @@ class StalledError(TransientError):
     """We abandoned a request that might yet have succeeded, so it is not counted as a failure."""
 
 
+class OverdueError(TransientError):
+    """A call that shows no progress took too long. It may only have been slow."""
+
+
 class ServerStats:
     """The latencies and rates of one server's recent ranges."""
 
@@ -179,9 +183,13 @@ class StallDetector:
         raise StalledError(cause)
 
 
-def interruptibly(job: Job, call: Callable[[], T]) -> T:
-    """Run a blocking call, such as a DNS query, on a thread that cancellation abandons."""
+def interruptibly(job: Job, call: Callable[[], T], seconds: float = math.inf) -> T:
+    """Run a blocking call, such as a DNS query, on a thread that cancellation abandons.
+
+    After `seconds`, it is abandoned with an `OverdueError`.
+    """
     outcome: Future[T] = Future()
+    deadline = time.monotonic() + seconds
 
     def run() -> None:
         try:
@@ -193,6 +201,8 @@ def interruptibly(job: Job, call: Callable[[], T]) -> T:
     thread.start()
     while thread.is_alive():
         job.raise_if_cancelled()
+        if time.monotonic() > deadline:
+            raise OverdueError(f"there was no answer in {seconds:g} s")
         thread.join(TICK)
     return outcome.result()
 

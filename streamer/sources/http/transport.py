@@ -75,12 +75,14 @@ def _exempts(rule: str, server: Origin) -> bool:
 class ConnectionPool:
     """One job's connections to one server."""
 
-    def __init__(self, job: Job, origin: Origin, ca_bundle: str | None) -> None:
+    def __init__(
+        self, job: Job, origin: Origin, ca_bundle: str | None, may_use_proxy: bool = True
+    ) -> None:
         self.idle: list[Connection] = []
         self._job = job
         self._origin = origin
         self._ca_bundle = ca_bundle
-        self._proxy = proxy_for(origin, urllib.request.getproxies())
+        self._proxy = proxy_for(origin, urllib.request.getproxies()) if may_use_proxy else None
         self._next_hop = self._proxy.origin if self._proxy else origin
         self._lock = threading.Lock()
         self._addresses: list[_Address] = []
@@ -92,7 +94,12 @@ class ConnectionPool:
         _POOLS[id(self)] = self
 
     def request(
-        self, method: str, url: str, headers: Mapping[str, str], detector: StallDetector
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        detector: StallDetector,
+        body: bytes | None = None,
     ) -> "Reply":
         """Send one request. It follows no redirect, and accepts any status."""
         target = request_target(url)
@@ -111,7 +118,7 @@ class ConnectionPool:
                 if not reused:
                     self._dial(connection)
                 detector.begin(self._stats)
-                response = connection.request(self._origin, method, target, fields)
+                response = connection.request(self._origin, method, target, fields, body)
                 return Reply(self, connection, response, url, headers)
             except BaseException as error:
                 connection.disconnect()
