@@ -9,13 +9,17 @@ from urllib.parse import quote, unquote, urlsplit
 
 from .errors import OptionError
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://")
 _ACCESS_POINT = re.compile(
     r"(arn:[\w:-]+:(?:outpost/[\w-]+/)?accesspoint/[\w.-]+)(?:/(.*))?", re.DOTALL
 )
 _VERSION = re.compile(r"(.*)\?versionId=([\w.~%+=-]+)", re.DOTALL | re.ASCII)
 # In these URLs, a plain word before `@` is a container, and no secret.
 _CONTAINER = re.compile(r"(abfss?|wasbs?)://[\w$-]+@[^@/?#]+(?![^/?#])[^?#]*", re.IGNORECASE)
+_LINK = re.compile(
+    r"::(?![0-9a-fA-F:.]*\])"
+)  # Between the URLs of a chain, and in no IPv6 address.
+_LOGIN = re.compile(r"((?:^|::)[\w+.-]+://)([^/]*)@")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
 # The signatures of S3, GCS, CloudFront and Azure, and what each signer adds beside its own.
@@ -62,17 +66,49 @@ def redact(source: str) -> str:
     scheme, _, rest = source.partition("://")
     if scheme.lower() == "hf" and re.match(r"(?!hf_)[\w.-]+@", rest):  # As in `hf://gpt2@main`.
         return re.split("[?#]", source)[0]
-    shown = f"{scheme}://{re.sub(r'^[^/]*@', '', re.split('[?#]', rest)[0])}"
+    shown = without_logins(f"{scheme}://{re.split('[?#]', rest)[0]}")
     version = split_version(source)[1] if scheme.lower() == "s3" else None
     return f"{shown}?versionId={version}" if version else shown
 
 
 def join(folder: str, path: str) -> str:
     """The source for `path` within a folder. A web URL keeps its query, which may be its token."""
+    if scheme_of(folder) == "oci" and not re.search(r"://[^/]*/.*[:@]", folder):
+        folder = f"{folder.rstrip('/')}:latest"  # Only a tag tells a path from the repository.
+    elif re.match(r"(?!(https?|file|s3|gs|az|hf|oci|abfss?|wasbs?):).*://.*::", folder):
+        folder = "/".join(split_store(folder))
     if scheme_of(folder) not in ("http", "https", "file"):
         return f"{folder.rstrip('/')}/{path}"
     base, mark, query = folder.partition("?")
     return f"{base.rstrip('/')}/{quote(path, errors='surrogateescape')}{mark}{query}"
+
+
+def without_logins(url: str) -> str:
+    """A URL, or a chain of them, without any `user:password@`."""
+    return _LOGIN.sub(r"\1", url)
+
+
+def logins_in(url: str) -> list[str]:
+    return [login for _, login in _LOGIN.findall(url)]
+
+
+def chain_links(url: str) -> list[str]:
+    """The URLs in one of fsspec's chains, as in `zip://model::sftp://host/models.zip`."""
+    return _LINK.split(url)
+
+
+def split_store(url: str) -> tuple[str, str]:
+    """The root and the key of a URL for fsspec. With `/` between them, they are such a URL too.
+
+    A chain has its key at the start, so that moves: `zip://a::b.zip` becomes `zip://::b.zip!/a`.
+    """
+    first, *inner = chain_links(url)
+    scheme, _, rest = first.partition("://")
+    if not inner:
+        host, _, key = rest.partition("/")
+        return f"{scheme.lower()}://{host}", key
+    archive, _, more = f"{'::'.join(inner)}/".partition("!/")
+    return f"{scheme.lower()}://::{archive.rstrip('/')}!", f"{rest}/{more}".strip("/")
 
 
 def without_secrets(text: str, *secrets: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from streamer.errors import quote
 
 _PREFIX = "STREAMER_"
-_WITHOUT_FLAGS = ("BENCH_DATA", "CA_FILE", "FILL_HUB_CACHE")
+_WITHOUT_FLAGS = ("BENCH_DATA", "CA_FILE", "FILL_HUB_CACHE", "OCI_PLAIN_HTTP")
 # Kubernetes sets the first three kinds for each Service whose name starts with `streamer`.
 _NOT_OURS = re.compile(r"STREAMER_((\w+_)?(SERVICE_\w+|PORT_\w+|PORT=tcp://)|TESTS_)")
 

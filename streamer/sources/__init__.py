@@ -1,6 +1,7 @@
 """The places that weights are read from. `base` says how to add one."""
 
 import pkgutil
+import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -31,22 +32,49 @@ SCHEMES = {
         Scheme("streamer.sources.obstore.source:HadoopLocation", ("AZURE_",)),
     ),
     "hf": Scheme("streamer.sources.hub.source:hub_location", ("HF_",)),
+    "oci": Scheme("streamer.sources.oci.source:oci_location"),
 }
 
 
 def locate(job: Job, source: str) -> Location:
     """The location that a path or a URL names. Nothing is opened yet."""
     scheme = scheme_of(source) or "file"
+    if wrapper := re.match(r"\w+::(?=.*://)", source):
+        raise OptionError(
+            f"the source starts with {quote(wrapper[0])}; leave out a cache of fsspec's and set "
+            "cache_dir, or write an archive as in zip://model::sftp://host/models.zip"
+        )
     if scheme == "file":
         return LocalLocation(job, local_path(source))
-    if scheme not in SCHEMES:
-        *others, last = "file", *SCHEMES
-        raise OptionError(
-            f"{quote(redact(source))} has an unknown scheme; use a path, or {', '.join(others)} "
-            f"or {last}"
-        )
-    location: Location = pkgutil.resolve_name(SCHEMES[scheme].location)(job, source)
+    if not is_known(scheme):
+        shown = f"{scheme}://" if "@" in source else redact(source)
+        raise OptionError(f"{quote(shown)} has an unknown scheme; use {known_schemes()}")
+    location: Location = pkgutil.resolve_name(scheme_named(scheme).location)(job, source)
     return location
+
+
+def scheme_named(scheme: str) -> Scheme:
+    variables = ("FSSPEC_", f"{scheme.upper()}_")
+    return SCHEMES.get(scheme) or Scheme(
+        "streamer.sources.fsspec.source:fsspec_location", variables
+    )
+
+
+def is_for_fsspec(source: str) -> bool:
+    """Whether it has a scheme that we have no source for."""
+    return scheme_of(source) not in (None, "file", "streamer", *SCHEMES)
+
+
+def is_known(scheme: str) -> bool:
+    if scheme in SCHEMES:
+        return True
+    from .fsspec import source
+
+    return source.is_known(scheme)
+
+
+def known_schemes() -> str:
+    return f"a path, or file, {', '.join(SCHEMES)} or a scheme that fsspec knows"
 
 
 def local_path(source: str) -> str:

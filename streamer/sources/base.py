@@ -92,6 +92,10 @@ class Source(ABC):
         """A reader that writes each byte once, in its place, for memory that is in use."""
         return self.reader(offset, nbytes)
 
+    def find_sha256(self) -> bytes | None:
+        """`sha256`, for a load that verifies. A store that must read to learn it sets it now."""
+        return self.sha256
+
     def will_read(self, offset: int, nbytes: int) -> None:  # noqa: B027 (only the cache asks)
         """With `weak_version`, hear of each range that a transfer needs, before it reads any."""
 
@@ -155,6 +159,13 @@ class Location(ABC):
     def parent(self) -> "Location":
         """The folder that holds this file or folder."""
 
+    def snapshot(self) -> str | None:
+        """A digest that fixes every file and listing here, if the store has one.
+
+        While it stays the same, the disk cache asks the store for nothing else that it has.
+        """
+        return None
+
 
 class BucketLocation(Location):
     """`scheme://bucket/key`. A subclass needs only `open` and `children`."""
@@ -162,12 +173,7 @@ class BucketLocation(Location):
     _BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
 
     def __init__(self, job: Job, url: str) -> None:
-        # `?` and `#` are ordinary characters in a key, so messages would show a signature.
-        if re.search(r"[?&](sig|signature|x-amz-signature|x-goog-signature)=", url, re.IGNORECASE):
-            raise OptionError(
-                f"{redact(url)!r} is followed by a signature; give a signed URL in its https:// "
-                "form"
-            )
+        refuse_signature(url)
         scheme, _, rest = url.partition("://")
         self.job, self.scheme = job, scheme.lower()
         self.bucket, _, self.key = rest.partition("/")
@@ -188,6 +194,14 @@ class BucketLocation(Location):
 
     def parent(self) -> Location:
         return type(self)(self.job, self.root + self.key.rstrip("/").rpartition("/")[0])
+
+
+def refuse_signature(url: str) -> None:
+    """`?` and `#` are ordinary characters in a key, so messages would show a signature."""
+    if re.search(r"[?&](sig|signature|x-amz-signature|x-goog-signature)=", url, re.IGNORECASE):
+        raise OptionError(
+            f"{redact(url)!r} is followed by a signature; give a signed URL in its https:// form"
+        )
 
 
 class map_errors(AbstractContextManager[None]):
