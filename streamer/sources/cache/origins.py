@@ -24,7 +24,7 @@ from streamer.errors import (
     error_for,
 )
 from streamer.runtime.job import Job
-from streamer.sources import SCHEMES, locate
+from streamer.sources import locate, scheme_named
 from streamer.sources.base import PROBE_BYTES, Location, OutageError, Source, is_web_page
 from streamer.urls import scheme_of, unsigned
 
@@ -37,7 +37,7 @@ from .weak import WeakFiles
 logger = logging.getLogger(__name__)
 
 Answer = dict[str, Any]
-"""One of `{"file": FileInfo or None}`, `{"names": a listing}` and `{"refused": an error code}`."""
+"""It has one key: `file` (a `FileInfo` or `None`), `names`, `refused` (a code) or `snapshot`."""
 
 _LONGEST_ANSWERS = 16 << 20
 # Which of a store's variables decide the server that its URLs lead to.
@@ -103,9 +103,10 @@ class Origins:
                 self._weak.refill()
             return origin
         extents = Extents(entry)
-        was_doubted = source is not None and settle_doubts(extents, open_origin)
+        has_snapshot = key_of(at.key, "snapshot") in self._answers
+        was_doubted = (source is not None or has_snapshot) and settle_doubts(extents, open_origin)
         cached = CachedSource(info, extents, open_origin, source.head if source else None)
-        cached.was_doubted = was_doubted
+        cached.was_doubted, cached.may_ask_origin = was_doubted, has_snapshot
         self._sources.append(cached)
         weak = source.weak_version if source else entry.filled_for() is not None
         if weak and info.size > PROBE_BYTES:  # The head is always the origin's own.
@@ -122,6 +123,12 @@ class Origins:
         try:
             if saved is None or server not in self._down:
                 origin = at.origin(self.job if saved is None else self._quick_job)
+                if self._is_same_snapshot(at, origin) and saved is not None:
+                    self._note(at, verb, saved)
+                    if "refused" not in saved:
+                        return None, saved, False
+                    if saved["refused"] == NotFoundError.code and verb == "open":
+                        raise NotFoundError(f"{at.name} does not exist; check the path")
                 source = origin.open() if verb == "open" else None
                 names = None if source else origin.children()
                 answer = _file_answer(source) if source else {"names": names and sorted(names)}
@@ -141,6 +148,13 @@ class Origins:
             message = f"{at.name} could not be read when its origin last answered"
             raise error_for(saved["refused"], message)
         return None, saved, False
+
+    def _is_same_snapshot(self, at: "_CachedLocation", origin: Location) -> bool:
+        """Whether the saved answers still hold. Asking anew can take a pass over a whole layer."""
+        if (snapshot := origin.snapshot()) is None:
+            return False
+        self._note(at, "snapshot", answer := {"snapshot": snapshot})
+        return self._saved.get(key_of(at.key, "snapshot")) == answer
 
     def _fall_back(self, name: str, server: str) -> bool:
         """Use saved answers for `server` from now on. False if they have proved out of date."""
@@ -270,7 +284,7 @@ def _identity(source: str) -> object:
     scheme = scheme_of(source) or "file"
     if scheme in ("http", "https"):
         return unsigned(source), urlsplit(source).username
-    prefixes = SCHEMES[scheme].variables if scheme in SCHEMES else ()
+    prefixes = () if scheme in ("file", "streamer") else scheme_named(scheme).variables
     settings = [
         (k, v) for k, v in os.environ.items() if k.startswith(prefixes) and _SERVER.search(k)
     ]

@@ -43,6 +43,8 @@ class CachedSource(Source):
     remote = True
     was_doubted = False
     """Its origin may have given the same wrong bytes twice, so they need checking again."""
+    may_ask_origin = False
+    """Its origin is up, and may know more of it than it said at first."""
 
     def __init__(
         self, info: FileInfo, extents: Extents, reopen: Callable[[], Source], head: bytes | None
@@ -82,6 +84,11 @@ class CachedSource(Source):
         if offset + nbytes > PROBE_BYTES:
             self.ranges.append((offset, offset + nbytes))
         return _CachedReader(self, offset, offset + nbytes, self._origin_reader, self._weak)
+
+    def find_sha256(self) -> bytes | None:
+        if self.sha256 is None and self.may_ask_origin:
+            self.sha256 = self.origin().find_sha256()
+        return self.sha256
 
     def will_read(self, offset: int, nbytes: int) -> None:
         if self._weak is not None:
