@@ -59,7 +59,7 @@ def checks_of(job: Job, location: Location, file: Source) -> list[Checksum]:
             # Trainers pickle other things under the same suffixes, and a key may be needed.
             if isinstance(error, FormatError) and is_model(posixpath.basename(file.name)):
                 raise
-    if not checks and file.sha256 is not None:
+    if not checks and file.find_sha256() is not None:
         with digest_checks(file, checks):
             pass
     return [check._replace(always=True) for check in checks]

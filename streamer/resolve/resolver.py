@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -124,11 +124,12 @@ async def _index_files(
     parts = await job.map(index_one, weights, _CONCURRENCY)
     for location, source in opened:
         if is_shard_index(source):
-            weight_map = await job.run(read_shard_index, job, source)
+            weight_map, checks = await job.run(_read_weight_map, job, source, spec.verify)
             shards = await job.run(_open_siblings, job, location, sorted({*weight_map.values()}))
             indexes = await job.map(index_one, shards.values(), _CONCURRENCY)
             by_shard = dict(zip(shards, indexes, strict=True))
-            parts.append(await job.run(_follow, job, source, weight_map, by_shard))
+            part = await job.run(_follow, job, source, weight_map, by_shard)
+            parts.append(replace(part, checks=[*part.checks, *checks]))
     if any("DCP_SHARDING_INFO" in part.metadata for part in parts):
         await job.run(require_whole_tensors, job, [file[0] for file in weights], index_one)
     if folders := [each for each in found if each.folder]:
@@ -136,6 +137,14 @@ async def _index_files(
     for each in {locator, *(place.stand_in.locator for place in places)}:
         await each.remember()
     return parts
+
+
+def _read_weight_map(job: Job, file: Source, verify: bool) -> tuple[dict[str, str], list[Checksum]]:
+    """A shard index and, for a load that verifies, the checks of its store's digest."""
+    checks: list[Checksum] = []
+    with digest_checks(file, checks) if verify and file.find_sha256() else nullcontext():
+        weight_map = read_shard_index(job, file)
+    return weight_map, checks
 
 
 def _account_for(job: Job, folders: list[Found], parts: list[Index], variant: str | None) -> None:
@@ -191,7 +200,7 @@ def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: OpenFile) -> 
         return [siblings[path] for path in paths]
 
     def checked(file: Source) -> Source:
-        has_digest = spec.verify and file.sha256 is not None
+        has_digest = spec.verify and file.find_sha256() is not None
         return stack.enter_context(digest_checks(file, checks)) if has_digest else file
 
     with ExitStack() as stack:
