@@ -131,7 +131,7 @@ class _Follower:
         loader = self.loader
         config = replace(loader.config, cache_dir=None, retries=1, timeout=_POLL_TIMEOUT)
         # A job keeps its connections. But it also keeps local files open, and a branch pinned.
-        is_kept = scheme_of(self.follow.request.sources[0]) not in (None, "file", "hf")
+        is_kept = scheme_of(self.follow.request.sources[0]) not in (None, "file", "hf", "oci")
         while True:
             async with aclosing(
                 Job(config, AllowGuard(loader.allow, self.follow.request.reach))

@@ -140,7 +140,7 @@ class _Download:
                 await self._write(child, copies, checks)
         if unchecked:
             job.warn(f"{quote_all(sorted(unchecked), 3)} carry no checksums, and were not verified")
-        if scheme_of(listing.name) != "hf":  # A job reads one commit.
+        if scheme_of(listing.name) not in ("hf", "oci"):  # A job reads one commit or digest.
             # Each file is whole. Only a second look shows that they all were there together.
             changed = set(filter(self._wants, (await self._list()).paths)) ^ self._wanted
             for group in () if changed else groups:

@@ -174,7 +174,7 @@ class Request:
         newest = partial(streamer.model_folder, source, via=via, config=config)
         is_direct = via is None and not getattr(config, "cache_dir", None)
         # These have versions of their own, so an open checkpoint gives its own version's files.
-        schemes = ("streamer://", "hf://") if is_direct else ("streamer://",)
+        schemes = ("streamer://", "hf://", "oci://") if is_direct else ("streamer://",)
         if self.options["version"] is None and not str(source).startswith(schemes):
             return newest()
         try:

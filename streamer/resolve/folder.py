@@ -155,6 +155,10 @@ async def _of_store(
         from streamer.sources.hub.source import at_commit
 
         origins = {path: at_commit(job, name) for path, name in origins.items()}
+    elif scheme_of(folder.name) == "oci":
+        from streamer.sources.oci.source import at_digest
+
+        origins = {path: at_digest(job, name) for path, name in origins.items()}
     files = FolderFiles(
         name=folder.name, source=public(sources[0]), files=fetch.data, pins=pins, origins=origins
     )

@@ -12,9 +12,9 @@ from streamer.dtypes import CASTABLE, DTYPES, DType, after_cast
 from streamer.errors import FormatError
 from streamer.formats.index import Index
 from streamer.formats.safetensors import checksums, header, reader
-from streamer.sources import layouts
+from streamer.sources import is_for_fsspec, layouts
 from streamer.units import MiB
-from streamer.urls import join, redact, scheme_of
+from streamer.urls import join, redact, scheme_of, split_store, without_logins
 
 from .manifests import stays_inside
 
@@ -136,6 +136,9 @@ class FolderFiles:
         own = {public(source): source for source in sources}
 
         def sign(url: str) -> str:
+            if is_for_fsspec(url) and public(url) not in own:
+                (root, key), signed_root = split_store(url), split_store(sources[0])[0]
+                return f"{signed_root}/{key}" if root == public(signed_root) else url
             if public(url) in own or not (_is_web(url) and _is_web(sources[0])):
                 return own.get(public(url), url)
             return urlsplit(sources[0])._replace(path=urlsplit(url).path).geturl()
@@ -237,7 +240,9 @@ def identity_of(index: Index) -> str:
 
 
 def public(source: str) -> str:
-    """Without its secrets. Other stores have none in their URLs, where `?` is part of a key."""
+    """Without its secrets. Except on the web, `?` is part of a key."""
+    if is_for_fsspec(source):
+        return without_logins(source)
     return redact(source) if _is_web(source) else source
 
 

@@ -89,7 +89,7 @@ class Snapshot:
             paths = {path for path in paths if self._wants(path)}
         await job.map(partial(self._read_weights, self._small()), self._weights(), _CONCURRENCY)
         self.data = dict(sorted(self.data.items()))
-        if scheme_of(self.folder.name) == "hf":  # A job reads one commit.
+        if scheme_of(self.folder.name) in ("hf", "oci"):  # A job reads one commit or digest.
             return True
         current = await job.map(self._is_current, self.opened, _CONCURRENCY)
         return all(current) and (self.guess or await self._list() == listed)

@@ -124,9 +124,9 @@ class _ChannelFeed(Feed):
         self._latest = Published(0, None)
 
     async def newest(self) -> tuple[Offer, StreamerError | None]:
-        # Looks share a job's connection and credentials. But a job sees one commit of the Hub.
+        # Looks share a job's connection and credentials. But a job sees one commit or digest.
         self._looks += 1
-        if not self._looks % _LOOKS_PER_JOB or scheme_of(self._channel) == "hf":
+        if not self._looks % _LOOKS_PER_JOB or scheme_of(self._channel) in ("hf", "oci"):
             await self._end_job()
         # The next look is the retry, and the caller should hear of an outage at once.
         self._job = self._job or Job(replace(self._config, retries=min(self._config.retries, 1)))
