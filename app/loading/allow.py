@@ -13,15 +13,15 @@ from urllib.parse import unquote, urlsplit
 
 from streamer.errors import NotAllowedError, OptionError, quote
 from streamer.runtime.guard import Guard
-from streamer.sources import SCHEMES, local_path
-from streamer.urls import origin_of, redact, scheme_of, split_version
+from streamer.sources import is_for_fsspec, is_known, known_schemes, local_path
+from streamer.sources.oci.names import split_reference
+from streamer.urls import chain_links, origin_of, redact, scheme_of, split_version, without_logins
 
 from ..schema import Reach
 
 _BY_FLAG = "this daemon may read; add it to --allow"
 _BY_TOKEN = "this token may read; add it to the token's sources"
 _WEB = ("http", "https")
-_STORES = tuple(scheme for scheme in SCHEMES if scheme not in _WEB)
 _HUB_SNAPSHOT = re.compile(r"((.*)/models--[^/]+)/snapshots/[^/]+/.+", re.DOTALL)
 _HUB_REVISION = re.compile(
     r"((?:datasets|spaces|kernels)/)?([^/@]+)(?:/([^/@]*))?@([^/]*)(.*)", re.DOTALL
@@ -53,6 +53,8 @@ class Prefixes:
         self._folders = [_folder_prefix(p, subject) for p in local]
         self._urls = [_url_prefix(p, subject) for p in prefixes if p not in local]
         self.addresses = {_address(p.host) for p in self._urls if p.scheme in _WEB}
+        servers = (p for p in prefixes if scheme_of(p) == "oci" or is_for_fsspec(p))
+        self.addresses |= {_address(_host_of(p)) for p in servers}
 
     def spells(self, source: str) -> bool:
         """Whether it is written as under one of them. It follows no link, and so does no I/O."""
@@ -65,6 +67,9 @@ class Prefixes:
     def has_url(self, url: str) -> bool:
         parts = _split(url)
         return any(_covers(prefix, parts) for prefix in self._urls)
+
+    def has_any_host(self, scheme: str) -> bool:
+        return any(prefix == (scheme, "", None, (), None) for prefix in self._urls)
 
     def has_file(self, path: str, real: str) -> bool:
         folders = [realpath(folder) for folder in self._folders]
@@ -81,12 +86,14 @@ class AllowGuard(Guard):
     """Allows what lies under one of `prefixes`, or everything if there are none.
 
     Either way, a link-local address is allowed only if a prefix spells it out. With `reach`, a
-    source must also lie under one of that token's.
+    source must also lie under one of that token's. A source for fsspec always needs a prefix,
+    unless `prefixes` is `None`: that is for a process that has no client but its own user.
     """
 
-    def __init__(self, prefixes: Sequence[str], reach: Reach | None = None) -> None:
-        allowed = Prefixes(prefixes, "--allow")
+    def __init__(self, prefixes: Sequence[str] | None, reach: Reach | None = None) -> None:
+        allowed = Prefixes(prefixes or (), "--allow")
         self._addresses = allowed.addresses
+        self._for_fsspec = None if prefixes is None else allowed
         self._limits: dict[str, Prefixes] = {}
         """By how a refusal ends."""
         if reach:
@@ -112,14 +119,16 @@ class AllowGuard(Guard):
         if scheme_of(url) in _WEB:
             host = origin_of(url).host
             self.check_address(host, host)
+        if is_for_fsspec(origin) and self._for_fsspec:
+            self._check_for_fsspec(origin, self._for_fsspec)
         self._require(origin, lambda it: it.has_url(origin))
-        # Skip other schemes, whose endpoints the operator configures and no client can choose.
+        # Skip other schemes, whose endpoints the operator configures or the name itself gives.
         if scheme_of(origin) in _WEB:
             self.check_redirect(url, origin)
 
     def check_redirect(self, url: str, origin: str) -> None:
         # Follow any redirect from the Hub, since the names of its CDNs change without notice.
-        if self._limits:
+        if self._limits and not _is_on_registry(url, origin):
             how = f", to which {quote(redact(origin), 300)} leads,"
             self._require(url, lambda it: it.has_url(url) or _is_on_hub(origin), how)
 
@@ -132,6 +141,25 @@ class AllowGuard(Guard):
                 f"{quote(host)} is at {ip}, a link-local or metadata address; "
                 "to read from it, name that address in --allow"
             )
+
+    def _check_for_fsspec(self, source: str, allowed: Prefixes) -> None:
+        """fsspec opens its own files and connections, which no other check sees."""
+        shown = quote(redact(source), 300)
+        if chain_links(source)[1:]:
+            raise NotAllowedError(
+                f"{shown} is a chain of fsspec's URLs, which a daemon never reads; name the "
+                "store itself, or load it without the daemon"
+            )
+        if not allowed.has_url(source):
+            raise NotAllowedError(
+                f"{shown} is read by fsspec, which a daemon uses only where it is told to; add "
+                "it to --allow"
+            )
+        if (host := _host_of(source)) and allowed.has_any_host(scheme_of(source) or ""):
+            self.check_address(host, host)
+            with suppress(OSError, UnicodeError):  # It may be a bucket's name.
+                for *_, address in socket.getaddrinfo(host, None):
+                    self.check_address(str(address[0]), host)
 
     def _require(self, source: str, is_in: Callable[[Prefixes], bool], how: str = "") -> None:
         for ending, prefixes in self._limits.items():
@@ -149,10 +177,20 @@ def _folder_prefix(prefix: str, subject: str) -> str:
 
 def _url_prefix(prefix: str, subject: str) -> _Url:
     shown = f"{subject} {quote(redact(prefix))}"
-    if scheme_of(prefix) not in (*_WEB, *_STORES):
-        raise OptionError(f"{shown} has an unknown scheme; use {', '.join(_WEB + _STORES)} or file")
-    parts = _split(prefix.rstrip("/") if prefix.partition("://")[2].strip("/") else prefix)
-    if not parts.host or redact(prefix) != prefix or "*" in prefix or ".." in parts.segments:
+    if not is_known(scheme_of(prefix) or ""):
+        raise OptionError(f"{shown} has an unknown scheme; use {known_schemes()}")
+    if is_for_fsspec(prefix) and (scheme_of(prefix) == "local" or chain_links(prefix)[1:]):
+        raise OptionError(f"{shown} could lead to any file; give a plain path, or the store's URL")
+    scheme, _, rest = prefix.partition("://")
+    parts = _split(f"{scheme}://{rest.rstrip('/')}")
+    if parts.scheme == "oci":
+        reference, path = split_reference(prefix)
+        if path.strip("/"):
+            raise OptionError(f"{shown} has a path, but layers are read whole; end it at the tag")
+        if not (reference.tag or reference.digest):
+            parts = parts._replace(segments=parts.segments[:-1])
+    is_named = parts.host or is_for_fsspec(prefix)
+    if not is_named or redact(prefix) != prefix or "*" in prefix or ".." in parts.segments:
         raise OptionError(
             f"{shown} must be a host or a bucket and then whole path segments, with no "
             "credentials, query, wildcard or `..`"
@@ -169,6 +207,12 @@ def _split(url: str) -> _Url:
     if scheme in _WEB:
         _, host, port = origin_of(url)
         return _Url(scheme, host, port, tuple(urlsplit(url).path.split("/")[1:]))
+    if scheme == "oci":
+        reference, path = split_reference(url)
+        version = f":{reference.digest or reference.tag or 'latest'}"  # No repository has a `:`.
+        repository = filter(None, reference.repository.split("/"))
+        return _Url(scheme, reference.server, None, (*repository, version, *path.split("/")[1:]))
+    url = without_logins(url) if is_for_fsspec(url) else url
     url, revision = split_version(url) if scheme == "s3" else (url, None)
     body = url.partition("://")[2]
     if scheme == "hf":
@@ -183,6 +227,8 @@ def _split(url: str) -> _Url:
 def _covers(prefix: _Url, parts: _Url) -> bool:
     depth = len(prefix.segments)
     decode = unquote if parts.scheme in _WEB else str
+    if not (prefix.host or prefix.segments):  # A whole scheme of fsspec's.
+        return prefix.scheme == parts.scheme
     return (
         prefix[:3] == parts[:3]
         and prefix.revision in (None, parts.revision)
@@ -214,6 +260,20 @@ def _is_on_hub(source: str) -> bool:
     hub = _split((os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/"))
     parts = _split(source)
     return _covers(hub, parts) and "resolve" in parts.segments
+
+
+def _is_on_registry(url: str, source: str) -> bool:
+    """Whether a registry leads to itself, as many do for their tokens."""
+    if scheme_of(source) != "oci":
+        return False
+    server = split_reference(source)[0].server
+    return origin_of(url) == origin_of(f"{scheme_of(url)}://{server}")
+
+
+def _host_of(url: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(f"//{url.partition('://')[2]}").hostname or ""
+    return ""
 
 
 def _address(host: str) -> IPv4Address | IPv6Address | None:

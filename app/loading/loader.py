@@ -94,7 +94,7 @@ class _Load:
 class Loader:
     evictor: Evictor
     config: Config
-    allow: Sequence[str]
+    allow: Sequence[str] | None
     swarm: Swarm | None
     """`None` if the daemon has no peers."""
     max_loads: int

@@ -25,7 +25,9 @@ class LoadGuard(AllowGuard):
     may_evict = False
     """Set once the load's weights are known to fit. Until then, it may yet be refused."""
 
-    def __init__(self, prefixes: Sequence[str], evictor: Evictor, request: LoadRequest) -> None:
+    def __init__(
+        self, prefixes: Sequence[str] | None, evictor: Evictor, request: LoadRequest
+    ) -> None:
         super().__init__(prefixes, request.reach)
         self._evictor, self._model_name = evictor, request.name or ""
         self._loop = asyncio.get_running_loop()

@@ -35,7 +35,7 @@ class OwnHolder:
         logging.getLogger("streamer_app").addHandler(logging.NullHandler())  # A run has no log.
         limit = _room_for_a_copy() if host_memory is None else host_memory
         self._registry = Registry(MemoryBudget(limit, None, _HEADROOM, None))
-        self._loader = Loader(Evictor(self._registry, None), config, (), None, _MOST_LOADS)
+        self._loader = Loader(Evictor(self._registry, None), config, None, None, _MOST_LOADS)
 
     async def load(self, sources: list[str], fields: LoadFields) -> ModelStatus:
         # Pin it, or one component of a pipeline would evict another.
