@@ -225,7 +225,7 @@ def test_bad_config(field):
 
 
 @pytest.mark.parametrize(
-    "source", ["", [], None, 3, "ftp://host/m", "a\0b", "x" * 5000, "/dev/zero"]
+    "source", ["", [], None, 3, "nowhere://host/m", "a\0b", "x" * 5000, "/dev/zero"]
 )
 def test_bad_source(source):
     with pytest.raises(streamer.StreamerError):

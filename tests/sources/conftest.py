@@ -1,5 +1,6 @@
 import os
 import secrets
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,13 +15,16 @@ from streamer.runtime.job import Job
 from streamer.sources import SCHEMES, Scheme
 from streamer.sources.cache import Locator
 from tests.conftest import require_program
+from tests.rigs import file_servers, registries
 from tests.rigs.origin import start_origin
 from tests.sources import stores
 
 
 @pytest.fixture(autouse=True)
-def no_accounts(monkeypatch):
+def no_accounts(monkeypatch, tmp_path):
     """No store is reached with the user's own settings, or asked for credentials."""
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "docker"))
+    monkeypatch.delenv("REGISTRY_AUTH_FILE", raising=False)
     for name in list(os.environ):
         if name.startswith(("GOOGLE_", "AZURE_", "STORAGE_EMULATOR", "HF_TOKEN", "HF_OIDC")):
             monkeypatch.delenv(name)
@@ -72,6 +76,23 @@ def azurite(azurite_server, monkeypatch):
     for name, value in azurite_server.environment.items():
         monkeypatch.setenv(name, value)
     return azurite_server
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    """A real registry that needs no login."""
+    require_program("docker-registry")
+    with registries.start_registry(tmp_path_factory.mktemp("registry")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def ftp(tmp_path_factory):
+    """Serves every test's `tmp_path`, under its own path."""
+    with file_servers.start_ftp(
+        tmp_path_factory.mktemp("ftp"), tmp_path_factory.getbasetemp()
+    ) as it:
+        yield it
 
 
 @pytest.fixture
@@ -149,6 +170,23 @@ def on_hub(need, folder):
     return Store(need("hub").commit(), lambda path: f"hf://org/repo/{path}")
 
 
+def on_registry(need, folder, pack):
+    registry, repository = need("registry"), f"models/{secrets.token_hex(4)}"
+    return Store(folder, lambda path: f"{registry.push(repository, pack(folder))}/{path}")
+
+
+def on_ftp(need, folder):
+    ftp = need("ftp")
+
+    def backdate(path, _):
+        """A file of this second would be waited for."""
+        status = (folder / path).stat()
+        if status.st_mtime > time.time() - 60:
+            os.utime(folder / path, ns=(0, status.st_mtime_ns - 3600 * 10**9))
+
+    return Store(folder, lambda path: f"{ftp.url(folder)}/{path}", backdate)
+
+
 def in_bucket(need, folder, scheme, fixture):
     need(fixture)
     return Store(folder, lambda path: f"{scheme}://{folder.name}/{path}")
@@ -170,9 +208,13 @@ STORES = {
     "gs": partial(in_bucket, scheme="gs", fixture="buckets"),
     "az": on_azurite,
     "sas": partial(on_azurite, signed=True),
+    "oci": partial(on_registry, pack=registries.as_artifact),
+    "oci-image": partial(on_registry, pack=registries.as_image),
+    "fsspec": on_ftp,
     "toy": partial(in_bucket, scheme="toy", fixture="toy"),
     "cached-http": partial(cached, origin="http"),
     "cached-gs": partial(cached, origin="gs"),
+    "cached-oci": partial(cached, origin="oci-image"),
     "cached-toy": partial(cached, origin="toy"),
 }
 

@@ -168,7 +168,7 @@ def test_a_file_loads_under_any_name_and_leaves_nothing_open(store, tensors, tmp
     for _ in range(2):  # The second load finds any cache warm.
         assert_identical(streamer.load(source, config=small_ranges), tensors)
     assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
-    ours = ("streamer-worker", "streamer-lookup", "streamer-obstore")
+    ours = ("streamer-worker", "streamer-lookup", "streamer-obstore", "streamer-layers_0")
     assert not [thread for thread in threading.enumerate() if thread.name in ours]
 
 
@@ -216,9 +216,9 @@ def test_missing_shards_are_listed_up_front(store, tensors):
         next(iter(streamer.stream(store.publish("m"), config=store.config)))
 
 
-@only(but=["hf"])
+@only(but=["hf", "oci", "oci-image", "cached-oci"])
 def test_a_replaced_file_is_never_mixed_and_has_another_version(store, job):
-    """Field case 21. On the Hub, a commit cannot change."""
+    """Field case 21. A commit on the Hub cannot change, and nor can a blob in a registry."""
     file = store.folder / "data"
     file.write_bytes(DATA)
     os.utime(file, (1, 1))

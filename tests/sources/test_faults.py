@@ -329,7 +329,12 @@ def test_a_redirect_that_leads_nowhere_is_refused(origin, url, target, cause):
         "s3://bucket/m?X-Amz-Signature=secret",
         "az://models/m?sv=1&sig=secret",
         "hf://me:secret@org/repo",
-        "ftp://me:secret@127.0.0.1/m",
+        "nowhere://me:sec/ret@127.0.0.1/m",
+        "ftp://me:sec/ret@127.0.0.1:1/m",
+        "zip://m::ftp://me:sec#ret@127.0.0.1:1/m.zip",
+        "simplecache::ftp://me:secret@127.0.0.1:1/m",
+        "oci://me:secret@127.0.0.1:1/m",
+        "oci://me:sec/ret@127.0.0.1:1/m",
     ],
 )
 def test_a_malformed_url_keeps_its_secret(source):

@@ -11,11 +11,11 @@ from tests.rigs.tensors import assert_identical, write
 
 
 def test_the_error_lists_the_known_schemes(request):
-    known = "file, http, https, s3, gs, az, abfs, abfss, wasb, wasbs"
-    with pytest.raises(OptionError, match=f"use a path, or {known} or hf$"):
+    known = "file, http, https, s3, gs, az, abfs, abfss, wasb, wasbs, hf, oci"
+    with pytest.raises(OptionError, match=f"use a path, or {known} or a scheme that fsspec knows$"):
         streamer.load("toy://bucket/m")
     request.getfixturevalue("toy")
-    with pytest.raises(OptionError, match=r"wasbs, hf or toy$"):
+    with pytest.raises(OptionError, match="hf, oci, toy or a scheme"):
         streamer.load("other://bucket/m")
 
 
@@ -34,5 +34,7 @@ def test_the_cache_stands_in_for_it_but_not_for_another_server(toy, tensors, tmp
 def test_no_store_is_imported_before_it_is_used():
     program = "import sys, streamer.sources.cache; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    stores = [f"streamer.sources.{name}" for name in ("http", "s3", "hub", "obstore")]
-    assert "streamer.sources.cache" in modules and not {*stores, "botocore"} & set(modules)
+    stores = [f"streamer.sources.{name}" for name in ("http", "s3", "hub", "obstore", "oci")]
+    assert "streamer.sources.cache" in modules and not {*stores, "botocore", "fsspec"} & set(
+        modules
+    )

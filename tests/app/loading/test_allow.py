@@ -94,7 +94,7 @@ def test_no_spelling_of_dot_dot_leaves(way_up):
 
 @pytest.mark.parametrize(
     "prefix",
-    ["", "models", "ftp://a.test", "https://", "s3://", "s3://b/*", "https://a.test/?sig=SECRET"],
+    ["", "models", "no://a.test", "https://", "s3://", "s3://b/*", "https://a.test/?sig=SECRET"],
 )
 def test_a_bad_prefix(prefix):
     with pytest.raises(OptionError) as caught:

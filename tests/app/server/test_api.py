@@ -118,7 +118,7 @@ def test_bad_sources_get_their_status_and_leave_nothing(daemon, origin, checkpoi
         {"colour": "red"},
         {"source": ""},
         {"source": []},
-        {"source": "ftp://127.0.0.1/model"},
+        {"source": "nowhere://127.0.0.1/model"},
         {"name": "a\nb"},
         {"name": "a/../b"},
         {"name": "a/events"},
