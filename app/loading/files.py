@@ -1,7 +1,10 @@
 """Reading a name's config, tokenizer and other small files, beside the transfer of its weights."""
 
+import asyncio
 import hashlib
 import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 
 from streamer.devices import HOST
 from streamer.errors import (
@@ -24,11 +27,57 @@ from ..store.budget import Allocation
 from ..store.evictor import Evictor
 from ..store.model import Alias, Files
 from .planning import LoadPlan
+from .requests import Load
 
 _NO_TENSORS = b"[]"  # The table of a segment that holds files.
 
 
-async def read_files(
+@asynccontextmanager
+async def reading_files(
+    job: Job,
+    evictor: Evictor,
+    load: Load,
+    request: LoadRequest,
+    plan: LoadPlan,
+    succeed: Callable[[Load], None],
+) -> AsyncIterator[None]:
+    """Read the small files while the body runs. `succeed` is called early, so that the weights
+    do not wait for them.
+    """
+    alias, intent, registry = load.admitted.result(), load.intent, evictor.registry
+    has_some = intent.attaching and (alias.files or alias.reading)
+    had_none = intent.exactly and not intent.exactly.files
+    # A request that takes over a failed load may be another team's, with another folder.
+    may_read = load.reads_files and request.reach == load.request.reach
+    if has_some or had_none or not may_read or alias not in registry.aliases:
+        yield
+        return
+    if alias.reading:
+        alias.reading.cancel()
+    expected = intent.exactly.files if intent.exactly else None
+    job.raise_if_cancelled()
+    reading = alias.reading = asyncio.create_task(
+        _read_files(job, evictor, request, plan, alias, expected, quiet=intent.attaching)
+    )
+    alias.serving = alias.serving if intent.attaching else asyncio.current_task()
+    try:
+        yield
+        if not reading.done() or request.refresh:
+            succeed(load)
+            await asyncio.wait([reading])
+        # A refresh has moved the names of the stale copies too, and their files are as stale.
+        for heir in registry.aliases.of(alias.model) if request.refresh else ():
+            if not (heir.files or heir.reading):
+                registry.give_files(heir, alias.files)
+                registry.history.note_files(heir)
+    finally:
+        reading.cancel()
+        while not reading.done():  # Its threads must end before the job does.
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([reading])
+
+
+async def _read_files(
     parent: Job,
     evictor: Evictor,
     request: LoadRequest,

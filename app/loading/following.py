@@ -31,7 +31,9 @@ from ..store.follow import Follow
 from ..store.model import Alias
 from .allow import AllowGuard
 from .held import index_held
-from .loader import Intent, Loader, as_streamer_error
+from .loader import Loader
+from .outcomes import as_streamer_error
+from .requests import Intent
 
 _POLL_SECONDS = 0.2
 _POLL_TIMEOUT = 5.0

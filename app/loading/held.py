@@ -1,19 +1,24 @@
 """Reading a model that this daemon holds: as the base of a delta, or for its digest."""
 
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 
+from streamer.config import Config
+from streamer.errors import StreamerError
 from streamer.formats.index import Index, TensorEntry
 from streamer.formats.safetensors import checksums
 from streamer.protocol.table import decode_table
-from streamer.runtime.job import Job
+from streamer.runtime.job import Job, open_job
 from streamer.sources.base import Source
 from streamer.sources.local import FileSource
 from streamer.units import MiB
 
 from ..store.budget import Allocation
-from ..store.model import ModelInfo
+from ..store.model import Model, ModelInfo
+from ..store.registry import Registry
 
 
 async def index_held(job: Job, info: ModelInfo, allocation: Allocation | None) -> Index | None:
@@ -45,7 +50,24 @@ class _Sealed(FileSource):
         """Its bytes never change, though its times do when it is unloaded."""
 
 
-def digest_of(job: Job, index: Index) -> str:
+async def note_digest(
+    registry: Registry, config: Config, model: Model, names: Sequence[str]
+) -> None:
+    """A weak version does not prove that a source is unchanged, so a rollback checks this."""
+    with suppress(StreamerError, OSError):
+        async with open_job(config) as job:
+            model.digest = await digest_held(job, model.info, model.allocation)
+    for name in {*names, *(it.name for it in registry.aliases.of(model))}:
+        registry.history.amend(name, model.id, digest=model.digest)
+    registry.save()
+
+
+async def digest_held(job: Job, info: ModelInfo, allocation: Allocation | None) -> str | None:
+    index = await index_held(job, info, allocation)
+    return await job.run(_digest_of, job, index) if index else None
+
+
+def _digest_of(job: Job, index: Index) -> str:
     """The same for the same tensors, wherever they lie. It blocks."""
     hasher, buffer = checksums.hasher(), memoryview(bytearray(MiB))
     for entry in sorted(index.entries, key=attrgetter("name")):

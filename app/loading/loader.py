@@ -1,93 +1,42 @@
 """Serving a load request: plan it, then join the model that it names or fetch that model."""
 
 import asyncio
-import errno
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
-
-from prometheus_client import Counter, Histogram
+from typing import Any
 
 from streamer import errors
 from streamer.config import Config
 from streamer.devices import HOST
-from streamer.errors import SourceError, StreamerError, quote, quote_all
-from streamer.protocol.status import Failure
+from streamer.errors import SourceError, quote, quote_all
 from streamer.resident.filling import fill_resident, model_id
 from streamer.runtime.job import Job, open_job
-from streamer.stats import progress_bytes
 from streamer.units import GiB, KiB
 
-from ..logs import METRICS, event
+from ..logs import event
 from ..peers.deltas import shared_deltas, update_in
 from ..peers.swarm import Swarm
 from ..schema import LoadRequest
-from ..store.budget import Allocation
 from ..store.evictor import Evictor
-from ..store.history import Entry
-from ..store.model import Alias, Loading, Model, ModelInfo, NamesOthers, PendingRequest
+from ..store.model import Alias, Loading, Model, NamesOthers, PendingRequest
 from ..store.progress import Progress
 from ..store.refreshes import family_of, freshness_of, refreshed_id
-from .files import read_files
-from .held import digest_of, index_held
+from .files import reading_files
+from .held import digest_held, note_digest
 from .limits import Limits
+from .outcomes import CANCELLED, RecentFailures, as_streamer_error, report_failed, report_loaded
 from .planning import FindIndex, LoadPlan, plan_load, weigh_without_key
+from .requests import Intent, Load
 from .scratch import LoadGuard
 
 _MAX_FALLBACKS = 16
-_FAILURES_KEPT = 20
 _PLAN_BYTES = KiB  # For each tensor, while it is planned, read and entered in the table.
 _KEY_BYTES = GiB  # The most that deriving a key usually takes.
-_EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
-_CANCELLED = "the load was cancelled"
-
-_FAILURES = Counter("streamer_load_failures", "Failed loads.", ["code"], registry=METRICS)
-_BYTES = Counter("streamer_loaded_bytes", "Weights loaded.", registry=METRICS)
-_RETRIES = Counter("streamer_read_retries", "Retries in finished loads.", registry=METRICS)
-_BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
-_TIME = Histogram("streamer_load_seconds", "Time of each load.", buckets=_BUCKETS, registry=METRICS)
-
-
-class RecentFailure(NamedTuple):
-    error: Failure
-    bytes: int
-    total_bytes: int
-    time: float
-
-
-class Intent(NamedTuple):
-    """Why a load is made, beyond what its request says."""
-
-    cause: str = "load"
-    """As `Move.cause`."""
-    find: FindIndex | None = None
-    exactly: Entry | None = None
-    """For a rollback: any other weights are refused, and any other files are left out."""
-    attaching: bool = False
-    """The caller wants only the weights. It waits for no files, and has none read again."""
-
-
-@dataclass
-class _Load:
-    request: LoadRequest
-    order: int
-    reuse: str | None
-    intent: Intent
-    reads_files: bool
-    end: Callable[[], None]
-    """Stops counting it against the limits."""
-    stamp: int
-    """What a refresh marks its files with. Zero for any other load."""
-    admitted: asyncio.Future[Alias] = field(default_factory=asyncio.Future)
-    model: Model | None = None
-    """The model that this request is fetching. `None` if it has joined one that was there."""
-    files: Sequence[str] = ()
-    error: StreamerError | None = None
 
 
 @dataclass
@@ -101,11 +50,10 @@ class Loader:
 
     def __post_init__(self) -> None:
         self.registry = self.evictor.registry
-        self.failures: dict[tuple[str | None, str], RecentFailure] = {}
-        """By name and source: the latest failures that left no row, until such a load succeeds."""
+        self.failures = RecentFailures()
         self._orders = itertools.count(1)
         self._limits = Limits(self.max_loads)
-        self._tasks: dict[asyncio.Task[None], _Load] = {}
+        self._tasks: dict[asyncio.Task[None], Load] = {}
         self._digests: set[asyncio.Task[None]] = set()
         self._closed = False
 
@@ -127,7 +75,7 @@ class Loader:
         end = self._limits.accept(request, partial(self._holds, request.origin))
         stamp = self.registry.refreshes.new_stamp() if request.refresh else 0
         order = self.next_order() if order is None else order
-        load = _Load(request, order, reuse, intent or Intent(), files, end, stamp)
+        load = Load(request, order, reuse, intent or Intent(), files, end, stamp)
         self._tasks[task := asyncio.create_task(self._serve(load))] = load
         task.add_done_callback(self._tasks.pop)
         task.add_done_callback(lambda _: end())
@@ -135,7 +83,7 @@ class Loader:
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if not load.admitted.done():
             # A task that is cancelled before its first step records no error.
-            raise load.error or errors.ConflictError(_CANCELLED)
+            raise load.error or errors.ConflictError(CANCELLED)
         return load.admitted.result()
 
     async def close(self) -> None:
@@ -147,7 +95,7 @@ class Loader:
     def _holds(self, origin: str) -> bool:
         return any(it.info.origin == origin and not it.error for it in self.registry.models)
 
-    async def _serve(self, load: _Load) -> None:
+    async def _serve(self, load: Load) -> None:
         try:
             try:
                 while not load.admitted.done():
@@ -158,7 +106,7 @@ class Loader:
         except (Exception, asyncio.CancelledError) as cause:
             self._fail(load, cause)
 
-    async def _join_or_fetch(self, load: _Load) -> None:
+    async def _join_or_fetch(self, load: Load) -> None:
         """Admits nothing if the files were refreshed meanwhile, since its headers may be stale."""
         request, registry, task = load.request, self.registry, asyncio.current_task()
         assert task is not None
@@ -207,49 +155,12 @@ class Loader:
             alias.polled |= not request.wait
             load.admitted.set_result(alias)
 
-            async with self._reading_files(job, load, request, plan):
+            async with reading_files(job, self.evictor, load, request, plan, self._succeed):
                 if load.model:
                     event("loading", id=info.id, name=alias.name, source=info.source)
                     await self._fetch(job, load, plan, model)
 
-    @asynccontextmanager
-    async def _reading_files(
-        self, job: Job, load: _Load, request: LoadRequest, plan: LoadPlan
-    ) -> AsyncIterator[None]:
-        """Read the small files while the body runs. The weights do not wait for them."""
-        alias, intent, registry = load.admitted.result(), load.intent, self.registry
-        has_some = intent.attaching and (alias.files or alias.reading)
-        had_none = intent.exactly and not intent.exactly.files
-        # A request that takes over a failed load may be another team's, with another folder.
-        may_read = load.reads_files and request.reach == load.request.reach
-        if has_some or had_none or not may_read or alias not in registry.aliases:
-            yield
-            return
-        if alias.reading:
-            alias.reading.cancel()
-        expected = intent.exactly.files if intent.exactly else None
-        job.raise_if_cancelled()
-        reading = alias.reading = asyncio.create_task(
-            read_files(job, self.evictor, request, plan, alias, expected, quiet=intent.attaching)
-        )
-        alias.serving = alias.serving if intent.attaching else asyncio.current_task()
-        try:
-            yield
-            if not reading.done() or request.refresh:
-                self._succeed(load)
-                await asyncio.wait([reading])
-            # A refresh has moved the names of the stale copies too, and their files are as stale.
-            for heir in registry.aliases.of(alias.model) if request.refresh else ():
-                if not (heir.files or heir.reading):
-                    registry.give_files(heir, alias.files)
-                    registry.history.note_files(heir)
-        finally:
-            reading.cancel()
-            while not reading.done():  # Its threads must end before the job does.
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([reading])
-
-    async def _fetch_with_fallbacks(self, load: _Load, error: SourceError) -> None:
+    async def _fetch_with_fallbacks(self, load: Load, error: SourceError) -> None:
         """Try the requests that joined, since they may have a fresh signature or more retries."""
         model, tried = load.model, {_fetch_key(load.request)}
         while model and model.loading and model.loading.fallbacks and load.admitted.done():
@@ -267,7 +178,7 @@ class Loader:
                         raise errors.IntegrityError(
                             f"{quote(plan.info.source, 300)} changed during the load; load it again"
                         )
-                    async with self._reading_files(job, load, request, plan):
+                    async with reading_files(job, self.evictor, load, request, plan, self._succeed):
                         return await self._fetch(job, load, plan, model)
             except SourceError as latest:
                 error = latest
@@ -341,7 +252,7 @@ class Loader:
             )
             job.warn(message)
 
-    async def _fetch(self, job: Job, load: _Load, plan: LoadPlan, model: Model) -> None:
+    async def _fetch(self, job: Job, load: Load, plan: LoadPlan, model: Model) -> None:
         assert model.loading is not None
         progress, allocation, with_peers = model.loading.progress, model.loading.allocation, None
         # Peers would send an encrypted model decrypted, and a refreshed one stale.
@@ -357,71 +268,40 @@ class Loader:
             allocate = partial(self.evictor.allocate, allocation)
             allocation.table = await fill_resident(job, plan.layout, allocate, with_peers)
         if (entry := load.intent.exactly) and entry.digest:
-            model.digest = await _digest(job, model.info, allocation)
+            model.digest = await digest_held(job, model.info, allocation)
             _require_exactly(load, model.id, model)
 
-    async def _note_digest(self, model: Model, names: Sequence[str]) -> None:
-        """A weak version does not prove that a source is unchanged, so a rollback checks this."""
-        with suppress(StreamerError, OSError):
-            async with open_job(self.config) as job:
-                model.digest = await _digest(job, model.info, model.allocation)
-        for name in {*names, *(it.name for it in self.registry.aliases.of(model))}:
-            self.registry.history.amend(name, model.id, digest=model.digest)
-        self.registry.save()
-
-    def _succeed(self, load: _Load) -> None:
+    def _succeed(self, load: Load) -> None:
         load.end()
-        self.failures.pop((load.request.name, load.request.summary), None)
+        self.failures.forget(load.request)
         model, load.model = load.model, None
         if model is None:
             return
         if load.stamp:
             self.registry.refreshes.record(load.files, load.stamp)
         self.registry.ready(model)
-        assert model.stats is not None
-        size, seconds, retries = (
-            model.info.bytes,
-            round(model.stats.seconds, 3),
-            model.stats.retries,
-        )
-        _BYTES.inc(size)
-        _TIME.observe(seconds)
-        _RETRIES.inc(retries)
         names = [alias.name for alias in self.registry.aliases.of(model)]
-        figures = {"tier": model.tier, "bytes": size, "seconds": seconds, "retries": retries}
-        figures |= {"version": model.info.version} if model.info.version else {}
-        event("loaded", id=model.id, name=next(iter(names), None), names=names, **figures)
+        report_loaded(model, names)
         if model.info.weak and not model.digest:
-            self._digests.add(task := asyncio.create_task(self._note_digest(model, names)))
+            task = asyncio.create_task(note_digest(self.registry, self.config, model, names))
+            self._digests.add(task)
             task.add_done_callback(self._digests.discard)
             self.registry.await_when_freeing(task)  # It holds the memory open until it ends.
 
-    def _fail(self, load: _Load, cause: BaseException) -> None:
+    def _fail(self, load: Load, cause: BaseException) -> None:
         error = load.error = as_streamer_error(cause)
         request, model = load.request, load.model
-        subject = {"name": request.name, "source": request.redacted}
         if model:
             self.registry.failed(model, error)
         if isinstance(cause, asyncio.CancelledError):
-            return event("cancelled", **subject)
-        _FAILURES.labels(error.code).inc()
-        event("failed", logging.WARNING, **subject, code=error.code, message=str(error))
-        self.failures.pop(key := (request.name, request.summary), None)
+            return event("cancelled", name=request.name, source=request.redacted)
+        report_failed(request, error)
+        self.failures.forget(request)
         if not (model and self.registry.aliases.count(model)):
-            stats = model.stats if model and load.admitted.done() else None
-            reached = (progress_bytes(stats), stats.total_bytes) if stats else (0, 0)
-            failure = Failure(code=error.code, message=str(error))
-            self.failures[key] = RecentFailure(failure, *reached, time.monotonic())
-            if len(self.failures) > _FAILURES_KEPT:
-                del self.failures[next(iter(self.failures))]
+            self.failures.add(load, error)
 
 
-async def _digest(job: Job, info: ModelInfo, allocation: Allocation | None) -> str | None:
-    index = await index_held(job, info, allocation)
-    return await job.run(digest_of, job, index) if index else None
-
-
-def _require_exactly(load: _Load, model_id: str, model: Model | None) -> None:
+def _require_exactly(load: Load, model_id: str, model: Model | None) -> None:
     entry = load.intent.exactly
     if entry and (
         model_id != entry.info.id or (model and entry.digest not in (None, model.digest))
@@ -441,16 +321,3 @@ def _add_fallback(loading: Loading, request: LoadRequest) -> None:
     loading.fallbacks[_fetch_key(request)] = request
     if len(loading.fallbacks) > _MAX_FALLBACKS:
         del loading.fallbacks[next(iter(loading.fallbacks))]
-
-
-def as_streamer_error(cause: BaseException) -> StreamerError:
-    """Make a new error, so that storing it does not keep a traceback and its index alive."""
-    if isinstance(cause, StreamerError):
-        return errors.error_for(cause.code, str(cause))
-    if isinstance(cause, asyncio.CancelledError):
-        return errors.ConflictError(_CANCELLED)
-    if isinstance(cause, OSError) and cause.errno in _EXHAUSTED:
-        message = f"the daemon ran out: {cause.strerror}; raise its limits, or load less"
-        return errors.BudgetError(message)
-    logging.getLogger(__name__).error("a load failed unexpectedly", exc_info=cause)
-    return StreamerError(f"unexpected {type(cause).__name__}; see the daemon's log")

@@ -8,7 +8,8 @@ from ..schema import AliasRequest, LoadRequest, Reach
 from ..store.history import Entry
 from ..store.model import Alias, Model
 from ..store.registry import Registry
-from .loader import Intent, Loader
+from .loader import Loader
+from .requests import Intent
 
 
 async def give_alias(loader: Loader, request: AliasRequest, targets: Registry) -> Alias:

@@ -154,7 +154,7 @@ async def adopt(
     for name in state.kept.keys() - registry.aliases.names:
         registry.drop_previous(name)
     state.files, state.kept, kept = {}, {}, len(registry.models)
-    registry.write_state = partial(state.write, preloads)
+    registry.saver.write = partial(state.write, preloads)
     registry.save()
     await registry.wait_until_saved()
     for stray in strays:

@@ -23,7 +23,7 @@ from streamer.spec import LoadSpec
 from streamer.units import MiB
 
 from ..loading.held import index_held
-from ..loading.loader import Intent
+from ..loading.requests import Intent
 from ..logs import event
 from ..schema import LoadRequest, Name
 from ..store.budget import Allocation

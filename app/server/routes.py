@@ -15,7 +15,7 @@ from streamer.protocol.attach import PROTOCOL
 from streamer.protocol.status import Failure, ModelStatus, status_to_json
 
 from ..loading.allow import AllowGuard
-from ..loading.loader import Intent
+from ..loading.requests import Intent
 from ..peers.sending import off_loop
 from ..schema import LoadRequest
 from ..store.registry import Registry

@@ -31,12 +31,6 @@ class View(Registry):
         vars(self).update(vars(registry))
         self.rights, self._whole = rights, registry
 
-    def save(self) -> None:
-        self._whole.save()
-
-    async def wait_until_saved(self) -> None:
-        await self._whole.wait_until_saved()
-
     def own(self, name_or_id: str) -> str:
         """As `Rights.own_name`. Another's id gets the same error as one that nothing has."""
         if self.rights.has_all_names or not ID.fullmatch(name_or_id):

@@ -34,7 +34,7 @@ async def test_changes_during_a_write_share_the_next_one():
         await resume.wait()
         steps.append("end")
 
-    registry.write_state = write
+    registry.saver.write = write
     for _ in range(400):
         registry.save()
         await asyncio.sleep(0)

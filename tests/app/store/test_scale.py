@@ -27,7 +27,7 @@ def new_model(number, allocation=None):
 async def test_500_models_in_a_state_folder(tmp_path, monkeypatch):
     folder, registry = state.StateDir(tmp_path), Registry(MemoryBudget(500 * 64, None, 0, None))
     evictor, record, encoders = Evictor(registry, folder), state._record, []
-    registry.write_state = partial(folder.write, [])
+    registry.saver.write = partial(folder.write, [])
     monkeypatch.setattr(
         state, "_record", lambda *it: encoders.append(threading.current_thread()) or record(*it)
     )
