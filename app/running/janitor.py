@@ -17,6 +17,8 @@ from typing import Any
 from streamer.errors import SourceError
 
 _LOCK = ".lock"  # A run holds it for as long as it lives.
+_LINK = "streamer-version-"
+_MOST_LINKS = 64
 
 
 class Janitor:
@@ -40,16 +42,26 @@ class Janitor:
         with suppress(OSError):
             os.write(self._notes, json.dumps(facts).encode() + b"\n")
 
+    def link(self, version: str) -> Path:
+        """A path to `folder` that the next run of this version gets too, unless they overlap."""
+        for number in range(_MOST_LINKS):
+            with suppress(OSError):
+                (link := self.folder.with_name(f"{_LINK}{version}-{number}")).symlink_to(
+                    self.folder.name
+                )
+                return link
+        return self.folder
+
     def finish(self) -> None:
         self.note(done=True)
         with suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
-        shutil.rmtree(self.folder, ignore_errors=True)  # Someone may have killed it.
+        _remove(self.folder)  # Someone may have killed it.
 
     def _clean_up(self, facts: dict[str, Any], unload: Callable[[str], object]) -> None:
         if command := facts.get("command"):
             send([command, -command, *descendants(command)], signal.SIGKILL)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        _remove(self.folder)
         _remove_abandoned(self.folder.parent)
         for name in facts.get("names", ()):
             unload(name)
@@ -102,6 +114,14 @@ def _last_notes(pipe: int) -> dict[str, Any]:
     return facts
 
 
+def _remove(folder: Path) -> None:
+    for link in folder.parent.glob(f"{_LINK}*"):
+        with suppress(OSError):
+            if os.readlink(link) == folder.name:
+                link.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _remove_abandoned(root: Path) -> None:
     """The folders of runs that were killed along with their janitors, as with their container."""
     for folder in root.glob(f"{_prefix()}*"):
@@ -111,4 +131,4 @@ def _remove_abandoned(root: Path) -> None:
             )
             if status.st_uid == os.getuid() and time.time() - status.st_mtime > 60:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
+                _remove(folder)

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from streamer.errors import DaemonError, SourceError, StreamerWarning
 from streamer.protocol.client import LoadFields
 from streamer.resolve.folder import FolderFiles, Holder, fetch_folder, has_config, write_folder
+from streamer.resolve.folder_files import digest
 from streamer.resolve.resolver import resolve
 from streamer.resolve.stand_ins import SCHEME, find_stand_ins
 from streamer.runtime.job import Job, open_job
@@ -44,6 +45,8 @@ class Preparation:
     folder: Future[Path] = field(default_factory=Future)
     started: threading.Event = field(default_factory=threading.Event)
     """Set it once the command runs."""
+    _held_id: str = ""
+    """The id of the daemon's model, if the source is a name."""
 
     async def run(self) -> None:
         """Give `folder` its result, and then serve the command's processes for good."""
@@ -58,10 +61,14 @@ class Preparation:
                 warnings.warn(message, StreamerWarning, stacklevel=1)
             # Engines guess at some things from the name of a model's folder.
             label = re.sub(r"[^\w.-]+", "-", files.name.rstrip("/").rpartition("/")[2], flags=re.A)
-            folder = self.janitor.folder / (label[:64].strip(".-") or "model")
+            label = label[:64].strip(".-") or "model"
             holder = Holder(models, socket=address, verify=settings.spec.verify)
-            await asyncio.to_thread(write_folder, folder, files, holder)
-            self.folder.set_result(folder)
+            await asyncio.to_thread(write_folder, self.janitor.folder / label, files, holder)
+            # vLLM keys its compiled graphs by the model's path, so a new path costs a compilation.
+            version = _version_of(files, self._held_id)
+            self.folder.set_result(
+                (self.janitor.link(version) if version else self.janitor.folder) / label
+            )
             del files, job
             await self._serving
 
@@ -102,7 +109,7 @@ class Preparation:
         assert place and place.stand_in.holder
         if let_go and (settings.spec.variant or settings.spec.verify):  # The name must meet them.
             await resolve(job, [source], settings.spec, headers_only=True, via=settings.client)
-        [model] = place.stand_in.holder.models
+        [model] = [self._held_id] = place.stand_in.holder.models
         self._hold(lambda holding: holding.keep(name, model), let_go)
         return await fetch_folder(job, [source], code=settings.code), {name: []}
 
@@ -122,6 +129,15 @@ class Preparation:
             await holding.serve(self._listener, let_go)
 
         self._serving = asyncio.create_task(hold())
+
+
+def _version_of(files: FolderFiles, held_id: str) -> str | None:
+    """A digest of all that the folder stands for. `None` if its weights could change unnoticed."""
+    if not (held_id or (files.pins and all(pin.version for pin in files.pins.values()))):
+        return None
+    contents = sorted((path, digest(data)) for path, data in files.files.items())
+    facts = files.name, held_id, files.version, sorted(files.chosen), sorted(files.pins.items())
+    return digest(ascii((os.getuid(), facts, contents)).encode())[:20]
 
 
 def _files_of(part: Part, files: FolderFiles) -> list[str]:

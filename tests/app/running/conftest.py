@@ -31,6 +31,9 @@ class Run:
     family: list
     """Every process that it has started."""
 
+    def __post_init__(self):
+        self.paths = [self.folder.parent, self.folder.parent.resolve()]
+
     @property
     def holds_memory(self):
         links = []
@@ -43,11 +46,12 @@ class Run:
         """Gives what it wrote to standard error."""
         output, errors = self.process.communicate(f"{status}\n", timeout=60)
         assert (self.process.returncode, output) == (status, ""), errors
-        assert not self.folder.parent.exists()
+        assert not any(map(os.path.lexists, self.paths))
         return errors
 
     def wait_until_nothing_is_left(self):
-        wait_until(lambda: all(map(is_gone, self.family)) and not self.folder.parent.exists())
+        wait_until(lambda: all(map(is_gone, self.family)))
+        wait_until(lambda: not any(map(os.path.lexists, self.paths)))
 
 
 @pytest.fixture

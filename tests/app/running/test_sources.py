@@ -89,3 +89,18 @@ def test_a_name_cannot_give_another_variant(daemon, client, model):
     words = ["streamer://prod", "--url", daemon.url, "--variant", "fp16", "--", "echo", "{}"]
     done = subprocess.run([*RUN, *words], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "") and "fp16" in done.stderr
+
+
+def test_a_version_keeps_its_path_for_vllms_compile_cache(run, model):
+    first, overlapping = run(model), run(model)
+    assert first.folder != overlapping.folder
+    first.process.kill()
+    first.wait_until_nothing_is_left()
+    again = run(model)
+    assert again.folder == first.folder
+    again.finish()
+    overlapping.finish()
+    shard = min(model.glob("*.safetensors"))
+    write({name: it.clone() for name, it in streamer.load(shard).items()}, model / "new")
+    (model / "new").replace(shard)
+    assert run(model).folder not in (first.folder, overlapping.folder)
