@@ -107,9 +107,25 @@ def worker(config, model):
     from vllm.v1.worker.gpu_worker import Worker
 
     it = type("Extended", (Worker, resolve_obj_by_qualname(EXTENSION)), {})(config, 0, 0, "")
+    it.init_worker_extension()
     it.model_runner = SimpleNamespace(get_model=lambda: model, on_target_weights_replaced=dict)
     create = partial(WeightTransferEngineFactory.create_engine, config.weight_transfer_config)
     it.weight_transfer_engine = create(config, next(model.parameters()).device, model)
+    return it
+
+
+def core(worker):
+    """vLLM's own engine core, as far as pausing goes, with no requests and this one worker."""
+    from vllm.v1.engine.core import CheckpointState, EngineCore
+
+    def call(method, args=()):
+        return method == "synchronize_device" or getattr(worker, method)(*args)
+
+    worker.vllm_config.cache_config.enable_extensible_kv_cache = True  # As it is on a GPU.
+    it = object.__new__(EngineCore)
+    it.model_executor = SimpleNamespace(vllm_config=worker.vllm_config, collective_rpc=call)
+    it.scheduler, it._reset_caches, it._kv_cache_reclaimable = mock.Mock(), mock.Mock(), False
+    it._checkpoint_state = CheckpointState.RUNNING
     return it
 
 

@@ -96,12 +96,13 @@ def _quantised(folder, config, tensors_for, **changes):
     return folder
 
 
-def fp8(folder):
+def fp8(folder, **changes):
     def tensors(_, rows, columns):
         weight = torch.randn(rows, columns).to(torch.float8_e4m3fn)
         return {"weight": weight, "weight_scale": torch.rand(()), "input_scale": torch.rand(())}
 
-    return _quantised(folder, {"quant_method": "fp8", "activation_scheme": "static"}, tensors)
+    config = {"quant_method": "fp8", "activation_scheme": "static"}
+    return _quantised(folder, config, tensors, **changes)
 
 
 def awq(folder):

@@ -38,7 +38,7 @@ from tests.vllm import models
 from tests.vllm.engine import FOLLOWING, addresses, build, configure, default, ours, parameters
 from tests.vllm.models import weights_of
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(300)
 ROOT = Path(__file__).parents[2]
 
 
@@ -236,10 +236,9 @@ def test_a_draft_model_reads_its_own_weights_and_may_lack_embeddings(
     assert_identical(parameters(build(config)), default(other))
     draft = parameters(build(config, config.speculative_config.draft_model_config))
     assert torch.equal(draft["model.fc.weight"], weights_of(eagle)["fc.weight"].bfloat16())
-    if planned:  # It does not report what it loads.
-        edit_weights(eagle, {"fc.weight": None})
-        with pytest.raises(FormatError, match=r"lacks 'model\.fc\.weight'"):
-            build(config, config.speculative_config.draft_model_config)
+    edit_weights(eagle, {"fc.weight": None})  # It does not report what it loads.
+    with pytest.raises(FormatError, match=r"lacks 'model\.fc\.weight'"):
+        build(config, config.speculative_config.draft_model_config)
 
 
 # The plan
@@ -308,7 +307,9 @@ def test_an_incomplete_checkpoint_is_refused(tiny, part, named, planned):
         ("mistral", "vision_encoder.ln_pre.weight"),
     ],
 )
-def test_quantised_models_and_those_that_do_not_report_are_checked_too(tmp_path, kind, gone):
+def test_quantised_models_and_those_that_do_not_report_are_checked_too(
+    tmp_path, kind, gone, planned
+):
     (file,) = models.KINDS[kind](tmp_path / kind).glob("*.safetensors")
     write({name: it for name, it in streamer.load(file).items() if name != gone}, file)
     with pytest.raises(FormatError, match=f"lacks '{gone}'"):
@@ -343,6 +344,8 @@ def test_a_missing_expert_is_refused_and_a_drafts_fewer_are_not(tmp_path, monkey
     [
         ("moe", {}, r"block_sparse_moe"),
         ("multimodal", {}, r"language_model"),
+        ("fp8", {"hidden_size": 64, "intermediate_size": 96}, r"_scale"),
+        ("tied", {}, r"_norm"),
         ("dense", {"num_hidden_layers": 3}, r"layers\.2\."),
         ("dense", {"num_hidden_layers": 1}, r"layers\.1\."),
         ("dense", {"intermediate_size": 64}, r"layers\.0\.mlp\.down_proj"),
@@ -353,6 +356,33 @@ def test_another_architecture_is_refused(tiny, tmp_path, kind, changes, named):
     source = models.KINDS[kind](tmp_path / "source", **changes)
     with pytest.raises(FormatError, match=f"source .*{named}"):
         ours(tiny, source=str(source))
+
+
+@pytest.mark.parametrize("kind", ["dense", "llama"])
+def test_biases_that_vllm_would_drop_are_refused_unless_they_are_zero(saved, kind, tmp_path):
+    folder, name = (
+        shutil.copytree(saved(kind)[0], tmp_path / kind),
+        "layers.1.self_attn.k_proj.bias",
+    )
+    edit_weights(folder, {f"model.{name}": torch.zeros(64)})
+    assert_identical(ours(folder), saved(kind)[1])
+    edit_weights(folder, {f"model.{name}": torch.ones(64)})
+    with pytest.raises(FormatError, match=f"no place for 'model.{name}'"):
+        ours(folder)
+
+
+def test_a_tied_model_takes_a_copy_of_its_head_and_refuses_another(saved, tmp_path):
+    tied, expected = saved("tied")
+    folder = shutil.copytree(tied, tmp_path / "untied")
+    head = weights_of(tied)["model.embed_tokens.weight"]
+    edit_weights(folder, {"lm_head.weight": head})
+    model = build(config := configure(tied, source=str(folder)))
+    head[-1] += 1
+    edit_weights(folder, {"lm_head.weight": head})
+    for load in (lambda: engine.reload(config, model), lambda: ours(tied, source=str(folder))):
+        with pytest.raises(FormatError, match=r"'lm_head\.weight' of its own"):
+            load()
+    assert_identical(parameters(model), expected)
 
 
 @pytest.mark.parametrize(
@@ -396,6 +426,9 @@ def test_reloading_and_waking(tiny, other, minio, flags):
         engine.reload(config, model, tiny)
     assert_identical(parameters(model), default(other))
     assert addresses(model) == before and runs(model)
+    loader.on_sleep(2)
+    engine.reload(config, model)  # It wakes from the last path that loaded.
+    assert_identical(parameters(model), default(other))
 
     loader.on_sleep(2)
     with pytest.raises(FormatError):
@@ -530,6 +563,34 @@ def test_an_update_equals_a_fresh_start(following, publisher, other, planned, lo
     assert addresses(model) == before and not worker.has_incomplete_weight_update()
 
 
+def test_an_update_needs_a_pause_that_cleared_the_caches(following, publisher, other):
+    worker, model = following()
+    core, old, version = engine.core(worker), parameters(model), publisher.publish(step(other))
+
+    def assert_refused():
+        with pytest.raises(streamer.ConflictError, match="not paused"):
+            engine.update(worker, version=version)
+
+    assert_refused()
+    core.pause_scheduler(clear_cache=False)
+    assert_refused()
+    assert_identical(parameters(model), old)
+    core.pause_scheduler(clear_cache=True)
+    engine.update(worker, version=version)
+    assert_identical(parameters(model), default(other))
+    core.resume_scheduler()
+    assert_refused()
+    engine.update(worker, version=version, require_pause=False)
+
+
+def test_after_a_reload_no_update_is_said_to_be_served(following, publisher, other):
+    worker, model = following()
+    engine.update(worker, version=(version := publisher.publish(step(other))))
+    assert worker.streamer_stage()["serving"] == version
+    engine.reload(worker.vllm_config, model)
+    assert worker.streamer_stage()["serving"] is None
+
+
 def test_the_pause_needs_no_store(following, publisher, other, tmp_path):
     version = publisher.publish(step(other))
     with start_origin(tmp_path) as origin:
@@ -554,7 +615,11 @@ def test_a_failure_before_the_first_write_leaves_the_old_weights(following, publ
     with pytest.raises(StreamerError):
         engine.update(worker, version=7, timeout=0.1)
     whole = weights_of(other)
-    for bad in ({it: whole[it] for it in whole if it != name}, whole | {name: torch.ones(3, 3)}):
+    changes = [torch.ones(3, 3), whole[name].to(torch.int8)]
+    for bad in [
+        {it: whole[it] for it in whole if it != name},
+        *(whole | {name: it} for it in changes),
+    ]:
         version = publisher.publish(bad)
         wait_until(lambda: name in (worker.streamer_stage(version)["error"] or ""))  # noqa: B023
         with pytest.raises(FormatError, match=name):

@@ -5,6 +5,8 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
+
 import streamer
 from streamer.errors import FormatError, OptionError, quote, quote_all
 
@@ -73,6 +75,11 @@ class Settings:
 def name_of(checkpoint: streamer.Checkpoint) -> str:
     """A name for messages. The source itself may be a signed URL."""
     return os.path.dirname(checkpoint.info.files[0]) or checkpoint.info.files[0]
+
+
+def family_of(dtype: torch.dtype) -> object:
+    """Floats can be cast to each other, but narrow ones mean nothing without their scales."""
+    return float if dtype.is_floating_point and dtype.itemsize > 1 else dtype
 
 
 def incomplete(name: str, missing: Collection[str]) -> FormatError:

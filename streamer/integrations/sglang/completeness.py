@@ -9,7 +9,7 @@ import torch
 import streamer
 from streamer.errors import FormatError, quote_all
 
-from ..engines.settings import incomplete
+from ..engines.settings import family_of, incomplete
 from .tracing import Trace, storage_of
 
 _FUSED = (
@@ -86,7 +86,7 @@ def require_like(
     unlike = [
         f"{it} is {new.dtype} {list(new.shape)}, not {old.dtype} {list(old.shape)}"
         for it, old in used.items()
-        if (new := tensors.get(it)) and (new.shape, _family(new)) != (old.shape, _family(old))
+        if (new := tensors.get(it)) and _form(new) != _form(old)
     ]
     if unlike:
         raise foreign(name, "its tensors differ from the model's", unlike)
@@ -152,6 +152,5 @@ def _kind(name: str) -> str:
     return re.sub(r"\.\d+\.", "..", name)
 
 
-def _family(tensor: streamer.TensorInfo) -> object:
-    """Floats can be cast to each other, but narrow ones mean nothing without their scales."""
-    return float if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1 else tensor.dtype
+def _form(tensor: streamer.TensorInfo) -> object:
+    return tensor.shape, family_of(tensor.dtype)

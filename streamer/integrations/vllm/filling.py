@@ -21,7 +21,8 @@ from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_
 import streamer
 from streamer.errors import FormatError, StreamerError, StreamerWarning, quote, quote_all
 
-from ..engines.settings import WAIVER, incomplete, require_experts
+from ..engines.settings import WAIVER, family_of, incomplete, require_experts
+from .dropped import require_none_dropped
 from .planning import Plan, Writes, make_plan
 from .ranks import Ranks
 
@@ -38,6 +39,8 @@ class Weights(NamedTuple):
     """vLLM's `ParamMeta` for each."""
     read: Callable[[list[streamer.Read]], list[torch.Tensor]]
     """As `Checkpoint.read`. Every rank calls it the same number of times."""
+    version: int | str | None = None
+    """As a follower calls it."""
 
 
 class Filler:
@@ -46,6 +49,8 @@ class Filler:
     def __init__(self, config: Any) -> None:
         self.config, self.strict = config, True
         self.device = torch.device(config.load_config.device or config.device_config.device)
+        self.version: int | str | None = None
+        """That of the update whose weights the model holds, if it holds an update's."""
         self._metas: Mapping[str, Any] = {}
         self._needed: set[str] = set()
         self._unneeded: set[str] = set()
@@ -64,12 +69,14 @@ class Filler:
     ) -> None:
         """Fill a new model. Without a plan, the `unwanted` tensors are still left out."""
         with ranks.together():
-            self.check(model, weights)
+            self.check(model, weights, ranks)
             plan = make_plan(self.config, model, weights.metas)
             skip = set() if plan else set(filter(unwanted, weights.metas))
             if self.strict and plan and len(plan.reads) == len(weights.metas):
                 _require_parameters(weights.name, model, plan.loaded, draft)  # Before any transfer.
-            self._loaded = self._fill(model, weights, ranks, plan, skip)
+            # A model that quantises as it loads has parameters that cannot be watched.
+            watch = not (plan.reports if plan else self.config.model_config.quantization)
+            self._loaded = self._fill(model, weights, ranks, plan, skip, watch)
             if self.strict:
                 _require_parameters(weights.name, model, self._loaded, draft)
         self._remember(weights, plan)
@@ -80,15 +87,21 @@ class Filler:
             self._unneeded = {name for name, reads in plan.reads.items() if not reads}
             self._needed = {name for name, reads in plan.reads.items() if reads}
 
-    def check(self, model: Any, weights: Weights) -> None:
-        """Raise for what can be told from names and shapes, and leave the model alone."""
+    def check(self, model: Any, weights: Weights, ranks: Ranks) -> None:
+        """Raise for what can be told before any write, and leave the model alone."""
+        self._check_headers(model, weights)
+        if self.strict:
+            ranks.gather(None)  # A rank that has failed would not come to the read.
+            require_none_dropped(weights.name, model, weights.metas, weights.read)
+
+    def _check_headers(self, model: Any, weights: Weights) -> None:
         if self._beyond_repair:
             raise StreamerError("a failed update has left this model beyond repair; restart vLLM")
         old, new = self._metas, weights.metas
-        if odd := [name for name in old if name in new and old[name].shape != new[name].shape]:
+        if odd := [name for name in old if name in new and _form(old[name]) != _form(new[name])]:
             raise FormatError(
-                f"{weights.name} is of another architecture: the shapes of {quote_all(odd)} differ "
-                "from the running model's"
+                f"{weights.name} is of another architecture: the shapes or dtypes of "
+                f"{quote_all(odd)} differ from the running model's"
             )
         if not self.strict:
             return
@@ -103,7 +116,7 @@ class Filler:
     def reload(self, model: Any, weights: Weights, ranks: Ranks) -> None:
         """Overwrite a running model. It has the old weights or the new, or refuses to run."""
         with ranks.together():
-            self.check(model, weights)
+            self.check(model, weights, ranks)
         self._unbar()
         try:
             with ranks.together(), self._reloading(model):
@@ -112,11 +125,13 @@ class Filler:
                 plan = self._replan[1]
                 moves = self.config.parallel_config.enable_eplb  # Experts then change ranks.
                 skip = set() if plan or moves else self._unneeded
-                loaded = self._fill(model, weights, ranks, plan, skip)
+                watch = bool(plan and not plan.reports)  # Layerwise, it writes to other tensors.
+                loaded = self._fill(model, weights, ranks, plan, skip, watch)
                 self._require_reloaded(model, weights, loaded)
         except BaseException:
             self.bar(model)
             raise
+        self.version = weights.version
         if not self._metas:  # Another loader started it.
             self._remember(weights, plan)
 
@@ -129,6 +144,7 @@ class Filler:
 
         Every module gets the hook. A CUDA graph skips those inside it, but not the logits'.
         """
+        self.version = None
         self._barriers += [it.register_forward_pre_hook(_refuse) for it in model.modules()]
 
     def _unbar(self) -> None:
@@ -153,10 +169,16 @@ class Filler:
         finish()
 
     def _fill(
-        self, model: Any, weights: Weights, ranks: Ranks, plan: Plan | None, skip: set[str]
+        self,
+        model: Any,
+        weights: Weights,
+        ranks: Ranks,
+        plan: Plan | None,
+        skip: set[str],
+        watch: bool,
     ) -> set[str] | None:
-        """Returns the names of the parameters that were loaded, if the model reports them."""
-        reads, loaded, reports, oversized = plan or Plan({}, set(), True, [])
+        """Returns the parameters that were loaded, as the model reports or else `watch` sees."""
+        reads, loaded, _, oversized = plan or Plan({}, set(), True, [])
         if oversized and self.strict:
             raise FormatError(
                 f"{weights.name} is of another architecture: {quote_all(oversized)} would be cut "
@@ -185,9 +207,9 @@ class Filler:
                 with ExitStack() as stack:
                     if reads and not weight_update_active():
                         stack.enter_context(_in_part())
-                    writes = None if reports else stack.enter_context(Writes(model))
+                    writes = stack.enter_context(Writes(model)) if watch else None
                     more = model.load_weights(it for it in rest)
-                more = writes.names() if writes else more
+                more = writes.names() if writes and more is None else more
             except (StreamerError, torch.OutOfMemoryError):
                 raise
             except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
@@ -262,6 +284,10 @@ def _experts_in(model: torch.nn.Module) -> int:
     configs = (getattr(layer, "moe_config", None) for layer in model.modules())
     counts: Iterator[int] = (getattr(it, "num_logical_experts", 0) for it in configs)
     return min(filter(None, counts), default=0)
+
+
+def _form(meta: Any) -> object:
+    return tuple(meta.shape), family_of(meta.dtype)
 
 
 def _nbytes(meta: Any) -> int:

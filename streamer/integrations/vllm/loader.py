@@ -41,6 +41,8 @@ class StreamerLoader(DefaultModelLoader):  # type: ignore[misc]
         super().__init__(bare)
         self.load_config = load_config
         self._discarded = False
+        self._held: tuple[str, str | None] | None = None
+        """The path and the revision that were last loaded."""
 
     def download_model(self, model_config: Any) -> None:
         """Have the daemon hold the model or, without one, check that the source is sound."""
@@ -60,6 +62,7 @@ class StreamerLoader(DefaultModelLoader):  # type: ignore[misc]
         with self._opened(config, model_config, model) as (weights, ranks):
             draft = model_config.runner_type == "draft"
             filler.load(model, weights, ranks, self._is_elsewhere, draft)
+        self._held = model_config.model, model_config.revision
         log.info("Loading weights took %.2f seconds", time.perf_counter() - began)
 
     def on_sleep(self, level: int) -> None:
@@ -78,8 +81,10 @@ class StreamerLoader(DefaultModelLoader):  # type: ignore[misc]
         except Exception:
             if self._discarded:  # There are no old weights to go on with.
                 filler.bar(model)
+            if self._held:  # vLLM has noted the new path already, and would wake up from that.
+                model_config.model, model_config.revision = self._held
             raise
-        self._discarded = False
+        self._discarded, self._held = False, (model_config.model, model_config.revision)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """For vLLM's partial reloads, which one rank may make alone."""
