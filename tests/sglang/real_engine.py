@@ -30,7 +30,7 @@ from .rig import (
 )
 
 import_sglang()
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(300)
 # Large enough that its headers, which every rank reads, are a small part of it.
 SIZES = {"hidden_size": 256, "intermediate_size": 2048}
 
@@ -303,7 +303,7 @@ def test_the_one_line(old, new, minio, tmp_path):
                 assert process.poll() is None, log.read_text()
                 return processes.answers(url, "/model_info")
 
-            processes.wait_until(is_up, 500)
+            processes.wait_until(is_up, 240)
             assert answer_of(post("/generate", REQUEST)) == old.answer
             post("/update_weights_from_disk", {"model_path": minio.upload(new.folder, "new")})
             assert answer_of(post("/generate", REQUEST)) == new.answer

@@ -16,7 +16,7 @@ from .rig import save
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(300)
 def test_weights_come_through_the_pinned_pool(tmp_path):
     venv = ROOT / os.environ.get("CUDA_VENV", ".venv-cuda")
     packages = next(venv.glob("lib/*/site-packages"), None)
