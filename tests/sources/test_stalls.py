@@ -98,5 +98,5 @@ def test_when_most_stall_reissuing_slows_down(among_others, trouble):
 def test_a_server_that_sends_in_turns_is_not_asked_again_and_again(fetch):
     assert fetch() is fetch() is fetch() is None
     given_up = [fetch(turn=0.6) is not None for _ in range(60)]
-    assert sum(given_up) <= 3
+    assert not any(given_up[8:])  # By then these outnumber the first three, in pauses and in rates.
     assert fetch(stall_at=1 << 20) < 2
