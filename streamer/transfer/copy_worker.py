@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-from streamer.devices import HOST
+from streamer.devices import HOST, casts
 from streamer.devices.base import Device, Event, Run
 from streamer.devices.memory import Memory
 from streamer.devices.pinned import Buffer
@@ -66,7 +66,7 @@ class CopyWorker:
 
     def copy_here(self, staged: StagedChunk) -> None:
         """Copy a chunk to host memory on the calling thread, in place of `submit`."""
-        with self._job.meter.copying:
+        with self._job.meter.copying, casts.on_one_core():
             HOST.scatter([(staged.memory, runs_of(staged.chunk, staged.starts, self._allocator))])
         self._complete([staged])
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from streamer.devices import HOST, casts, open_device
+from streamer.devices import HOST, open_device
 from streamer.devices.memory import HUGE_PAGE, address_of
 from streamer.planning.blocks import Block
 from streamer.planning.reads import NOWHERE, Chunk, RangeRead, stays_on_gpu
@@ -117,9 +117,7 @@ class Fetcher:
             self.verifier.feed(chunk, _views(view, chunk, places))
         if chunk.device is not HOST:
             self.worker.submit(StagedChunk(source, chunk, buffer.tensor, places, buffer))
-        elif casts.has_torch():
-            self.worker.submit(StagedChunk(source, chunk, buffer.array, places, buffer))
-        else:  # numpy casts on one core, so let every reader cast its own chunks.
+        else:  # Each reader casts its own chunks, while they are in the CPU's cache.
             self.worker.copy_here(StagedChunk(source, chunk, buffer.array, places, buffer))
 
 
