@@ -5,11 +5,13 @@ Each figure is the median of several steps. Every version's bytes are checked ag
 
 import argparse
 import os
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import streamer
+from streamer.formats.channel.head import HEAD
 from streamer.runtime.capacity import resident_memory
 from tests.rigs import processes
 from tests.rigs.modelexpress import open_writer
@@ -30,7 +33,8 @@ from .report import goal_table
 from .rig import Rig, _listens
 
 LINK_RATE = 250e6
-NEVER = 3600  # As a follower's interval, so that it stages only when asked, and is timed alone.
+ALONE, DAEMON, RESERVE = "ready, alone", "ready, through a daemon", "ready, with --reserve"
+COPY, REMAP = "update, by copying", "update, by remapping"
 
 
 class Trainer:
@@ -107,36 +111,58 @@ def plain_copy(destinations: dict[str, torch.Tensor], sources: dict[str, torch.T
         tensor.copy_(sources[name])
 
 
-def slow_link(rig: Rig, folder: Path) -> str:
-    port = processes.free_port()
-    command = [sys.executable, "-m", "benchmarks.link", folder, port, LINK_RATE]
-    rig.enter_context(processes.running(command, folder / "link.log", cwd=processes.ROOT))
-    processes.wait_until(lambda: _listens(f"http://127.0.0.1:{port}"))
-    return f"http://127.0.0.1:{port}"
+class Link:
+    """A channel behind a slow link. A version shows there only from `reveal` on, so that no
+    follower starts on it before the clock does."""
+
+    def __init__(self, rig: Rig, channel: Path) -> None:
+        self._channel, self._served = channel, channel.with_name("served")
+        (self._served / "channel").mkdir(parents=True)
+        port, log = processes.free_port(), channel.with_name("link.log")
+        command = [sys.executable, "-m", "benchmarks.link", self._served, port, LINK_RATE]
+        rig.enter_context(processes.running(command, log, cwd=processes.ROOT))
+        processes.wait_until(lambda: _listens(f"http://127.0.0.1:{port}"))
+        self.url = f"http://127.0.0.1:{port}/channel"
+
+    def reveal(self) -> None:
+        for version in self._channel.glob("v*"):
+            with suppress(FileExistsError):
+                (self._served / "channel" / version.name).symlink_to(version.resolve())
+        head = Path(shutil.copy(self._channel / HEAD, self._served))
+        head.replace(self._served / "channel" / HEAD)
+
+    def until_staged(self, follower: streamer.Follower) -> None:
+        """Not by `wait`, which would tell the follower when to look."""
+        self.reveal()
+        while follower.staged is None:
+            if follower.error:
+                raise follower.error
+            time.sleep(0.005)
 
 
 def by_deltas(rig: Rig, folder: Path, trainer: Trainer, rounds: int, times: Timings) -> float:
     """Returns a delta's size."""
-    channel, url, sizes = folder / "channel", f"{slow_link(rig, folder)}/channel", []
-    with streamer.Publisher(channel) as publisher:
-        times.time("publish a full version", publisher.publish, trainer.tensors)
-        trainer.check(times.time("full load over the link", streamer.load, url))
-        with streamer.follow(model := trainer.module("cpu"), url, interval=NEVER) as follower:
+    link, sizes = Link(rig, channel := folder / "channel"), []
+
+    def follow(label: str, model: nn.Module, via: streamer.Client | None = None) -> None:
+        with streamer.follow(model, link.url, via) as follower:
             for _ in range(rounds):
                 version = times.time("publish a delta", publisher.publish, trainer.step())
                 sizes.append(sum(it.stat().st_size for it in channel.glob(f"v{version:06}-*/*")))
-                times.time("stage a delta over the link", follower.wait, version)
-                times.time("update, by copying", follower.update, allocates=False)
+                times.time(label, link.until_staged, follower)
+                times.time(REMAP if via else COPY, follower.update, allocates=False)
                 trainer.check(state := model.state_dict())
-                times.time("plain copy", plain_copy, state, trainer.tensors, allocates=False)
-        del model, state, follower
-        client = streamer.Client(rig.daemon())
-        with streamer.follow(model := trainer.module("meta"), url, via=client) as follower:
-            for _ in range(rounds):
-                version = publisher.publish(trainer.step())
-                times.time("notice and stage a delta through a daemon", follower.wait, version)
-                times.time("update, by remapping", follower.update, allocates=False)
-                trainer.check(model.state_dict())
+                if not via:
+                    times.time("plain copy", plain_copy, state, trainer.tensors, allocates=False)
+
+    with streamer.Publisher(channel) as publisher:
+        times.time("publish a full version", publisher.publish, trainer.tensors)
+        link.reveal()
+        trainer.check(times.time("full load over the link", streamer.load, link.url))
+        follow(ALONE, trainer.module("cpu"))
+        for label, flags in ((DAEMON, []), (RESERVE, ["--reserve", str(trainer.nbytes)])):
+            with processes.start_daemon(folder, *flags, cwd=folder) as daemon:
+                follow(label, trainer.module("meta"), streamer.Client(daemon.url))
     return statistics.median(sizes)
 
 
@@ -172,53 +198,61 @@ def goal(text: str, value: float, *, most: float | None = None, least: float = 0
     return {"row": "updates", "text": text, "wanted": wanted, "value": value, "met": met}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shrink", type=int, default=1, help="use a model this many times smaller")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--versions", type=int, default=200, help="in a row, on a 32nd of the model"
-    )
-    parser.add_argument("--data", type=Path, default=checkpoints.DEFAULT_FOLDER)
-    options = parser.parse_args()
-    trainer = Trainer(options.data, options.shrink)
+def measure_steps(folder: Path, trainer: Trainer, rounds: int) -> list[dict]:
     times, nbytes = Timings(trainer), trainer.nbytes
-    with tempfile.TemporaryDirectory(dir=options.data) as scratch:
-        folder = Path(scratch)
-        for _ in range(options.rounds):
-            save_to_disk(trainer.tensors, folder / "saved.safetensors", times)
-        with Rig(folder) as rig:
-            size = by_deltas(rig, folder, trainer, options.rounds, times)
-        theirs = by_modelexpress(folder, trainer, times)
-        trainer = Trainer(folder, 32 * options.shrink)
-        used = in_a_row(folder, trainer, options.versions)
+    for _ in range(min(rounds, 3)):
+        save_to_disk(trainer.tensors, folder / "saved.safetensors", times)
+    with Rig(folder) as rig:
+        size = by_deltas(rig, folder, trainer, rounds, times)
+    theirs = by_modelexpress(folder, trainer, times)
     print(f"{nbytes / 1e9:.2f} GB on {os.cpu_count()} cores\n")
     print("| Step | Seconds | Range |\n| --- | ---: | ---: |")
     for label, each in times.items():
         print(f"| {label} | {times.median(label):.4f} | {min(each):.4f} to {max(each):.4f} |")
     print(f"\nA delta has {size / 1e6:.2f} MB, which is {size / nbytes:.2%} of the model.")
-    print(f"ModelExpress's: {f'{theirs / nbytes:.2%}' if theirs else 'it is not installed'}.")
+    print(f"ModelExpress's: {f'{theirs / nbytes:.2%}' if theirs else 'it is not installed'}.\n")
+    took, copy = times.median, times.median("plain copy")
+    save = min(took("streamer.save"), took("save with safetensors, and fsync"))
+    full = took("full load over the link")
+    return [
+        goal("a delta, in % of the model", 100 * size / nbytes, most=1),
+        *(
+            goal(f"{it}: times sooner than a full load", full / took(it), least=10)
+            for it in (ALONE, DAEMON, RESERVE)
+        ),
+        goal("publishing a delta, over saving", took("publish a delta") / save, most=2),
+        goal("the pause, over a plain copy", took(COPY) / copy, most=1.3),
+        goal("the pause when remapping, in % of a copy", 100 * took(REMAP) / copy, most=10),
+    ]
+
+
+def measure_memory(folder: Path, trainer: Trainer, versions: int) -> list[dict]:
+    used = in_a_row(folder, trainer, versions)
     quarter = len(used) // 4
     early, late = map(statistics.median, (used[quarter : 2 * quarter], used[-quarter:]))
     print(
         f"{len(used)} versions of {trainer.nbytes / 1e6:.0f} MB were bit-identical. Memory was "
         f"{early / 1e6:.0f} MB in the second quarter, and {late / 1e6:.0f} MB in the last.\n"
     )
-    took, copy = times.median, times.median("plain copy")
-    save = min(took("streamer.save"), took("save with safetensors, and fsync"))
-    sooner = took("full load over the link") / took("stage a delta over the link")
-    goals = [
-        goal("a delta, in % of the model", 100 * size / nbytes, most=1),
-        goal("times sooner than a full load, at 250 MB/s", sooner, least=10),
-        goal("publishing a delta, over saving", took("publish a delta") / save, most=2),
-        goal("the pause, over a plain copy", took("update, by copying") / copy, most=1.3),
-        goal(
-            "the pause when remapping, in % of a copy",
-            100 * took("update, by remapping") / copy,
-            most=10,
-        ),
-        goal("growth of memory, in models", (late - early) / trainer.nbytes, most=0.25),
-    ]
+    return [goal("growth of memory, in models", (late - early) / trainer.nbytes, most=0.25)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shrink", type=int, default=1, help="use a model this many times smaller")
+    parser.add_argument("--rounds", type=int, default=5, help="of each timed step; 0 for none")
+    parser.add_argument(
+        "--versions", type=int, default=200, help="in a row, on a 32nd of the model; 0 for none"
+    )
+    parser.add_argument("--data", type=Path, default=checkpoints.DEFAULT_FOLDER)
+    options, goals = parser.parse_args(), []
+    options.data.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=options.data) as scratch:
+        folder = Path(scratch)
+        if options.rounds:
+            goals += measure_steps(folder, Trainer(options.data, options.shrink), options.rounds)
+        if options.versions:
+            goals += measure_memory(folder, Trainer(folder, 32 * options.shrink), options.versions)
     print(goal_table(goals))
 
 
