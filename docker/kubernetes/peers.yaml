@@ -32,7 +32,7 @@ kind: Deployment
 metadata:
   name: vllm-peers
 spec:
-  # Pods that start together each go to the origin. Once the first is ready:
+  # Pods that start together share one copy from the origin:
   #   kubectl scale deployment vllm-peers --replicas=3
   replicas: 1
   selector:
