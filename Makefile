@@ -13,6 +13,7 @@ STANDIN := build/standin/libcuda.so.1
 PINS_test := $(if $(findstring ==2.6,$(TORCH)),'torchao<0.17')
 
 .PHONY: demo test test-cuda test-oldest lint test-engines test-sglang test-vllm test-image
+.PHONY: test-cluster
 .PHONY: bench bench-overhead gpu gpu-wheels
 
 demo: $(VENV)/.has-transformers
@@ -45,6 +46,9 @@ test-sglang:
 
 test-vllm:
 	tests/vllm/run
+
+test-cluster: $(VENV)/.has-test
+	PYTHON=$(BIN)/python tests/cluster/run $(ARGS)
 
 test-image:
 	docker/check-image '$(TORCH)'

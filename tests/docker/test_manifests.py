@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import typer.main
 import yaml
+from typer.main import get_command
 
 from streamer.units import parse_size
 from streamer_app.cli import cli
@@ -31,7 +31,7 @@ def pod_of(items):
 
 def flags_of(arguments):
     """As `streamer serve` reads them."""
-    serve = typer.main.get_command(cli).commands[arguments[0]]
+    serve = get_command(cli).commands[arguments[0]]
     return serve.make_context("serve", arguments[1:]).params
 
 
