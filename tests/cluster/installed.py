@@ -41,7 +41,7 @@ def model(cluster, origin, tmp_path):
     weights = write_model(tmp_path / "llama", seed=1, mebibytes=8)["w"]
 
     def meddle(answer):
-        answer.headers["ETag"] = '"one-version"'
+        answer.headers["ETag"] = f'"{64 * "a"}"'  # A digest, or a late peer would read again.
         if answer.start and len(answer.body) > 1 << 16:
             answer.cut, answer.then = 0, "resume"
 
