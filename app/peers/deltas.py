@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager
 from functools import partial
 
 from streamer.devices import HOST
@@ -98,7 +98,7 @@ async def _copy(
     swarm.deltas[key] = allocation
     budget.add(allocation)
     try:
-        async with copying.running():
+        async with aclosing(copying), copying.running():
             fill = partial(swarm.fill, key, layout, allocation)
             allocation.table = await fill_resident(copying, layout, make_segment, fill)
     except BaseException:

@@ -18,8 +18,8 @@ from streamer.planning.plan import Plan
 from streamer.sources.base import Source
 from streamer.units import MiB, batches, power_of_two_above
 
-_SHORTEST = 4 * MiB
-_USUAL_COUNT = 1024
+_SHORTEST, _USUAL_LONGEST = 4 * MiB, 64 * MiB
+_USUAL_COUNT, _LARGEST_COUNT = 1024, 4096  # A mask of twice the latter still fits in a header.
 
 
 @dataclass
@@ -57,7 +57,8 @@ class Ranges:
 
 
 def range_bytes(size: int) -> int:
-    return max(_SHORTEST, power_of_two_above(size // _USUAL_COUNT + 1))
+    usual = min(_USUAL_LONGEST, power_of_two_above(size // _USUAL_COUNT + 1))
+    return max(_SHORTEST, usual, power_of_two_above(size // _LARGEST_COUNT + 1))
 
 
 def cut(plan: Plan, size: int) -> Ranges:

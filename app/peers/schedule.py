@@ -9,7 +9,7 @@ other's claims, or is known to the other as an owner.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Literal, NamedTuple
@@ -25,7 +25,7 @@ MOST_CONTACTS = 96
 _ALL_ASKED = 32  # A list of up to this many is asked whole. It also bounds the blind guesses.
 _NEIGHBOURS, _NEAR_NEIGHBOURS = 16, 12
 _POLL_SECONDS, _SLOW_POLL_SECONDS = 0.03, 5.0  # The first is for each neighbour that is loading.
-_FIRST_ANSWER_SECONDS = 2.0
+FIRST_ANSWER_SECONDS = 2.0
 _BUSY_SECONDS = 0.1
 _COLD_SECONDS, _PATIENCE_SECONDS = 2.0, 10.0
 _CLAIMS_AT_ONCE = 2
@@ -88,6 +88,8 @@ class Schedule:
         self.wanted = self._all = (1 << len(units)) - 1
         self.claimed = self._taking = 0
         self.owning = True
+        self.unawaited: Container[str] = ()
+        """Peers whose first answer it does not wait for."""
         self._members: Mapping[str, bool] = {}
         self._contacts: dict[str, _Contact] = {}
         self._dropped: dict[str, str] = {}
@@ -98,7 +100,7 @@ class Schedule:
         self._guesses = self._claims = 0
         self._claim_size, self._quickest = 0, math.inf
         self._gained = self._served = now
-        """When it last got a range, and when it last saw that one was on its way."""
+        """When it last got a range, and when it last saw that one was on its way from a peer."""
 
     @property
     def have(self) -> int:
@@ -114,8 +116,9 @@ class Schedule:
 
     def is_settled(self, now: float) -> bool:
         """Whether each peer has given its first answer, or has had the time to."""
-        waited = now - _FIRST_ANSWER_SECONDS
-        return all(it.status or it.added < waited for it in self._contacts.values())
+        waited = now - FIRST_ANSWER_SECONDS
+        awaited = (it for it in self._contacts.values() if it.address not in self.unawaited)
+        return all(it.status or it.added < waited for it in awaited)
 
     # What happens.
 
@@ -212,11 +215,12 @@ class Schedule:
             contact.busy_until = 0.0 if arrived else now + _BUSY_SECONDS
         if arrived:
             self.gained(number, now)
+            self._served = now
 
     def gained(self, number: int, now: float) -> None:
         self.wanted &= ~(1 << number)
         self.claimed &= ~(1 << number)
-        self._gained = self._served = now
+        self._gained = now
 
     def fetched(self, seconds: float) -> None:
         """A claim has been read. Claim more at once for as long as that takes no longer."""
@@ -231,7 +235,7 @@ class Schedule:
     def asks(self, now: float) -> list[str]:
         """The peers to ask now. Call `answered` for each."""
         self._find_neighbours(now)
-        working = [it for it in self.earliest if not self._stalled(it[0], now)][:OWNERS]
+        working = [it for it in self.earliest if self._may_help(it[0], now)][:OWNERS]
         is_early = len(working) < OWNERS or self.began < working[-1][1]
         self.owning = is_early or self._is_desperate(now)
         # Those that it has only heard of may be gone, so it asks them if nothing comes.
@@ -304,6 +308,13 @@ class Schedule:
         """Nothing has been on its way for long, as when lists disagree. It then helps itself."""
         return now > self._served + 2 * _PATIENCE_SECONDS
 
+    def _may_help(self, address: str, now: float) -> bool:
+        """A peer that has finished is no owner if, its version being weak, it may give nothing."""
+        status = self._contacts[address].status if address in self._contacts else None
+        if status and status.state == "ready":
+            return bool(status.have & self.wanted)
+        return not self._stalled(address, now)
+
     def _stalled(self, address: str, now: float) -> bool:
         contact = self._contacts.get(address)
         return contact is not None and now > contact.progress[1] + _PATIENCE_SECONDS
@@ -314,7 +325,8 @@ class Schedule:
 
     def _add(self, address: str, now: float, *, sampled: bool) -> None:
         is_new = address not in self._contacts and address not in self._dropped
-        if is_new and len(self._contacts) + len(self._dropped) < MOST_CONTACTS:
+        has_room = len(self._contacts) + len(self._dropped) < MOST_CONTACTS
+        if is_new and has_room and address in self._members:
             self._contacts[address] = _Contact(address, self._members[address], now, sampled)
 
     def _find_neighbours(self, now: float) -> None:

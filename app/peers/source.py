@@ -20,12 +20,14 @@ from streamer.formats.safetensors import checksums
 from streamer.protocol.http_client import NETWORK_ERRORS, DirectConnection, interrupt
 from streamer.runtime.job import Job
 from streamer.sources.base import PROBE_BYTES, Reader, Source, map_errors
+from streamer.units import MiB
 
 from . import AGE, CHECKSUM, PEER, ROUTE, SHARING_ROUTE, Call
 from .members import Peer
 from .schedule import Status
 
 _CONNECT_SECONDS, _SILENT_SECONDS = 2, 5
+_BYTES_PER_TIMEOUT = 16 * MiB
 _STATUS = TypeAdapter(Status)
 
 
@@ -145,7 +147,8 @@ class PeerSource(Source):
 class _PeerReader(Reader):
     def __init__(self, source: PeerSource, span: range) -> None:
         self._job, self._span, self._hasher = source.job, span, checksums.hasher()
-        self._deadline = time.monotonic() + source.job.config.timeout
+        self._seconds = source.job.config.timeout * max(1, len(span) / _BYTES_PER_TIMEOUT)
+        self._deadline = time.monotonic() + self._seconds
         with ExitStack() as held:
             self._reply = reply = held.enter_context(
                 source.link.request(source.job, source.call, span)
@@ -171,9 +174,7 @@ class _PeerReader(Reader):
                     if not (count := reply.fp.readinto1(buffer)):
                         raise SourceError(f"it hung up with {reply.length} bytes still due")
                     if time.monotonic() > self._deadline:
-                        raise SourceError(
-                            f"it took over {self._job.config.timeout:g} s for one range"
-                        )
+                        raise SourceError(f"it took over {self._seconds:g} s for one range")
                     self._hasher.update(buffer[:count])
                     buffer, reply.length = buffer[count:], reply.length - count
                     self._job.meter.received(count)

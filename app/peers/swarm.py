@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import secrets
 import time
@@ -29,7 +30,7 @@ from . import Call, etag_of
 from .members import Members, Peer
 from .ranges import Range, Ranges, cut
 from .rendezvous import Callers
-from .schedule import Schedule
+from .schedule import FIRST_ANSWER_SECONDS, Schedule
 from .share import Share, new_lineage
 from .source import DeclinedError, Link, PeerSource
 
@@ -55,6 +56,8 @@ class Swarm:
     """By the keys that stand in for ids."""
     damaged: deque[str] = field(default_factory=lambda: deque(maxlen=_MODELS_REMEMBERED))
     """The keys of deltas that gave a wrong result. They are read from the origin alone."""
+    silent: set[str] = field(default_factory=set)
+    """The peers that left their last question open for long. They are asked, but not waited for."""
     _callers: dict[str, Callers] = field(default_factory=dict)
 
     def callers(self, model_id: str) -> Callers:
@@ -72,6 +75,9 @@ class Swarm:
         segment: SegmentDestination,
     ) -> None:
         """Fill every block of the segment, from peers and from the origin."""
+        may_be_cached = layout.weak_version and job.config.cache_dir
+        if may_be_cached and await job.run(_is_from_an_earlier_load, layout.plan):
+            return await execute(job, layout.plan, segment)
         etag = await job.run(lambda: etag_of(model_id, table_of(layout)))
         ranges = await job.run(cut, layout.plan, layout.size)
         share = self.shares[allocation] = Share(etag, lineage="")
@@ -100,6 +106,8 @@ class _Load:
         self._ranges, self._segment, self._share = ranges, segment, share
         self._began = time.monotonic() - (time.perf_counter() - job.meter.started)
         self._peers: dict[str, Peer] = {}
+        self._members: dict[str, bool] = {}
+        """Those that are listed now, as `Schedule.set_members` takes them."""
         self._links: dict[str, Link] = {}
         self._failed: set[str] = set()
         self._lanes: list[Job] = []
@@ -117,7 +125,7 @@ class _Load:
         meter.total_bytes += self._layout.stored_bytes
         meter.total_tensors += self._layout.tensors
         try:
-            self._peers = await self._find_peers(self._job)
+            await self._find_peers(self._job)
             while await self._share_out():
                 for span in self._share.checksums:
                     self._count(self._ranges.ranges[self._share.numbers[span]], -1)
@@ -133,6 +141,7 @@ class _Load:
         share, now = self._share, time.monotonic()
         own = self._id, self._swarm.instance, time.time()
         self._schedule = share.schedule = Schedule(*own, self._ranges.units, random.Random(), now)
+        self._schedule.unawaited = self._swarm.silent
         share.lineage, share.checksums, share.asked = "", {}, {}
         for address in self._failed:
             self._schedule.drop(address)
@@ -182,19 +191,21 @@ class _Load:
                 schedule.ask_again()
         return True
 
-    async def _find_peers(self, job: Job) -> dict[str, Peer]:
-        return {str(peer): peer for peer in await self._swarm.members.find(job)}
+    async def _find_peers(self, job: Job) -> None:
+        found = {str(peer): peer for peer in await self._swarm.members.find(job)}
+        self._peers |= found
+        self._members = {address: peer.near for address, peer in found.items()}
+        self._swarm.silent.intersection_update(found)
 
     def _meet_peers(self) -> None:
-        members = {address: peer.near for address, peer in self._peers.items()}
         callers = self._swarm.callers(self._id).loaders()
-        self._schedule.set_members(members, callers, time.monotonic())
+        self._schedule.set_members(self._members, callers, time.monotonic())
 
     async def _keep_finding_peers(self, talk: Job) -> None:
         with suppress(Stopped):
             while True:
                 await asyncio.sleep(_LOOKUP_SECONDS)
-                self._peers |= await self._find_peers(talk)
+                await self._find_peers(talk)
                 self._meet_peers()
 
     def _link(self, address: str) -> Link:
@@ -218,14 +229,19 @@ class _Load:
 
     async def _ask(self, talk: Job, address: str) -> None:
         schedule, call, asked = self._schedule, self._call(), time.monotonic()
+        asked_in_vain = asked
         try:
             status = await talk.run(self._link(address).ask, talk, call)
+            self._swarm.silent.discard(address)
+            asked_in_vain = math.inf
             if call.lineage == self._share.lineage:  # Or else it is asked again.
                 schedule.heard(address, status, asked, time.monotonic())
         except SourceError as error:
             if not talk.stopped:
                 self._drop(address, error)
         finally:
+            if time.monotonic() > asked_in_vain + FIRST_ANSWER_SECONDS / 2:
+                self._swarm.silent.add(address)
             schedule.answered(address)
             self._changed.set()
 
@@ -316,6 +332,17 @@ class _Uncounted(Destination):
     def receive(self, block: Block, memory: list[Memory], release: Release) -> None:
         if self._receive:
             self._receive(block)
+
+
+def _is_from_an_earlier_load(plan: Plan) -> bool:
+    """Whether the disk cache has these weak files, whose bytes may then not join a peer's.
+
+    If it has only a part, it drops that, so that every range comes from the origin.
+    """
+    entries = (entry for block in plan.blocks for entry in block.slots.columns[0])
+    stored = [it for entry in entries for it in [p.entry for p in entry.pieces] or [entry]]
+    kept = [it for it in stored if it.source.will_read(it.offset, it.nbytes)]
+    return any(it.source.will_read(it.offset, it.nbytes) for it in kept)
 
 
 def _checksum(segment: SegmentDestination, of: Range) -> str:

@@ -44,10 +44,11 @@ class DecodedSource(Source):
     def reader(self, offset: int, nbytes: int) -> Reader:
         return _DecodedReader(self._decoded(offset, offset + nbytes))
 
-    def will_read(self, offset: int, nbytes: int) -> None:
-        if frames := self._frames_in(offset, offset + nbytes):
-            start = frames[0].offset
-            self._base.will_read(start, frames[-1].offset + frames[-1].stored - start)
+    def will_read(self, offset: int, nbytes: int) -> bool:
+        if not (frames := self._frames_in(offset, offset + nbytes)):
+            return False
+        start = frames[0].offset
+        return self._base.will_read(start, frames[-1].offset + frames[-1].stored - start)
 
     def _frames_in(self, start: int, stop: int) -> Sequence[Frame]:
         first = bisect_right(self._frames, start, key=lambda it: it.start + it.size)

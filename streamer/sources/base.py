@@ -96,8 +96,12 @@ class Source(ABC):
         """`sha256`, for a load that verifies. A store that must read to learn it sets it now."""
         return self.sha256
 
-    def will_read(self, offset: int, nbytes: int) -> None:  # noqa: B027 (only the cache asks)
-        """With `weak_version`, hear of each range that a transfer needs, before it reads any."""
+    def will_read(self, offset: int, nbytes: int) -> bool:
+        """With `weak_version`, hear of each range that a transfer needs, before it reads any.
+
+        Returns whether, given the ranges so far, its bytes will be those that an earlier load kept.
+        """
+        return False
 
     def read_pages(self, pages: memoryview, offset: int, nbytes: int) -> bool:
         """Read a range in one call, or return False. Call `require_unchanged` before using it.

@@ -90,9 +90,8 @@ class CachedSource(Source):
             self.sha256 = self.origin().find_sha256()
         return self.sha256
 
-    def will_read(self, offset: int, nbytes: int) -> None:
-        if self._weak is not None:
-            self._weak.will_read(self, offset, offset + nbytes)
+    def will_read(self, offset: int, nbytes: int) -> bool:
+        return self._weak is not None and self._weak.will_read(self, offset, offset + nbytes)
 
     def read(self, offset: int, nbytes: int) -> bytes:
         missed = self.missed_bytes.value

@@ -62,14 +62,15 @@ class WeakFiles:
         if any(it.startswith(self._key.encode()) for it in labels - {self._label.encode()}):
             self.refill(self._files[0])
 
-    def will_read(self, file: WeakFile, offset: int, stop: int) -> None:
+    def will_read(self, file: WeakFile, offset: int, stop: int) -> bool:
         """Start afresh now if the disk lacks a range, while none of its tensors has been used."""
         if self._filling or stop <= PROBE_BYTES:
-            return
+            return not self._filling
         with self._lock:
             cached = file.extents.covers(offset, stop) and self._is_of_one_fill(file)
         if not cached:
             self.refill(file)
+        return cached
 
     def admit(self, file: WeakFile, extent: Extent) -> bool:
         """Whether the load may use the bytes that it has just read from an extent."""

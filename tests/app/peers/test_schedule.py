@@ -53,3 +53,41 @@ def test_hearsay_adds_no_address():
     schedule.heard("listed", Status("l", "loading", 2.0, loaders=[("stranger", 0.1)]), 0.0, 0.1)
     schedule.called("stranger", Status("s", "loading", 0.1, owning=True), 0.1)
     assert schedule.asks(60.0) == ["listed"]
+
+
+def seconds_to_load(status_of, peers):
+    """For one late loader of 128 ranges, from an origin that needs 8 s, beside such peers."""
+    schedule = Schedule("model", "me", 100.0, [1 << n for n in range(128)], Random(0), 0.0)
+    schedule.set_members(dict.fromkeys(map(str, range(peers)), True), [], now := 0.0)
+    while schedule.wanted:
+        for address in schedule.asks(now):
+            schedule.heard(address, status_of(address), now, now)
+            schedule.answered(address)
+        numbers = schedule.claim(now)
+        now += max(0.05, len(numbers) / 16)
+        for number in numbers:
+            schedule.gained(number, now)
+        if numbers:
+            schedule.fetched(len(numbers) / 16)
+    return now
+
+
+def test_peers_that_may_give_nothing_do_not_keep_a_late_loader_from_the_origin():
+    assert seconds_to_load(lambda it: Status(it, "ready", stale=-1, lineage=it), 20) < 9
+
+
+def test_one_that_has_to_help_itself_goes_on_at_full_speed():
+    assert 20 < seconds_to_load(lambda it: Status(it, "loading", 1.0, owning=True), 8) < 30
+
+
+def test_a_silent_peer_is_asked_but_not_waited_for_and_one_that_has_left_is_not_asked():
+    schedule = Schedule("model", "me", 1.0, [1, 2], Random(0), 0.0)
+    schedule.unawaited = {"silent"}
+    many = dict.fromkeys(map(str, range(200)), True)
+    schedule.set_members({"silent": True}, [], 0.0)
+    assert schedule.asks(0.0) == ["silent"] and schedule.claim(0.0)
+    schedule.set_members(many, [], 0.0)
+    gone = min(many.keys() - schedule.asks(0.0))
+    schedule.learn([(gone, 0.5)])
+    schedule.set_members({it: True for it in many if it != gone}, [], 0.0)
+    assert gone not in schedule.asks(60.0)

@@ -23,13 +23,14 @@ MiB = 1 << 20
 
 @pytest.fixture(scope="module")
 def daemons(tmp_path_factory):
-    """Four daemons, each of which lists them all."""
+    """Four daemons, each of which lists them all. The last has a disk cache."""
     folder, ports = tmp_path_factory.mktemp("fleet"), [free_port() for _ in range(4)]
     peers = [word for port in ports for word in ("--peer", f"http://127.0.0.1:{port}")]
     with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
 
         def start(port):
-            daemon = stack.enter_context(start_daemon(folder, *peers, "--port", port))
+            cache = ["--cache-dir", folder / "cache"] if port == ports[-1] else []
+            daemon = stack.enter_context(start_daemon(folder, *peers, *cache, "--port", port))
             daemon.client = streamer.Client(daemon.url)
             return daemon
 
@@ -127,6 +128,23 @@ def test_a_weak_version_is_shared_only_from_after_the_load_began(daemons, site):
     wait_until(lambda: second.status(model_id).stats.bytes > 16 * MiB)
     site.origin.gate.set()
     assert_identical(second.attach(model_id), new)
+
+
+def test_a_weak_version_on_one_daemons_disk_is_never_joined_with_a_newer_one(daemons, site):
+    path, site.weak, caching = site.folder / "m.safetensors", True, daemons[-1]
+    url, old = f"{site.origin.url}/m.safetensors", write_lookalike(path, 0, blocks=16)
+    site.origin.gate.set()
+    caching.client.load(url)
+    emptied(caching)
+    site.origin.gate.clear()
+    new = write_lookalike(path, 1, blocks=16)
+    model_id = daemons[0].client.load(url, wait=False).id
+    wait_until(lambda: any(it.cut == 0 for it in site.origin.answers[-1:]))
+    caching.client.load(url, wait=False)
+    wait_until(lambda: caching.client.status(model_id).stats.bytes)
+    site.origin.gate.set()
+    assert_identical(daemons[0].client.attach(model_id), new)
+    assert_identical(caching.client.attach(model_id), old)
 
 
 def test_a_failed_checksum_is_not_passed_on(daemons, site):
