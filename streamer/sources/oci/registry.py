@@ -76,9 +76,11 @@ class Registry:
                 self.login, self._helper_failure = find_login(job, self.reference), ""
             except HelperError as error:
                 self.login, self._helper_failure = None, str(error)
-            if (bearer := _parameters(challenges, "bearer")) is not None:
+            if (bearer := parse_challenge(challenges, "bearer")) is not None:
                 self.authorization = f"Bearer {self._token(job, bearer)}"
-            elif self.login and self.login.basic and _parameters(challenges, "basic") is not None:
+            elif (
+                self.login and self.login.basic and parse_challenge(challenges, "basic") is not None
+            ):
                 self.authorization = f"Basic {self.login.basic}"
             else:
                 raise self.denial(self.reference.name, "HTTP 401")
@@ -256,8 +258,8 @@ class _TokenEndpoint(_Endpoint):
         return SourceError(f"there is no token for {self.name} ({status}); check the registry")
 
 
-def _parameters(challenges: list[str], scheme: str) -> dict[str, str] | None:
-    """Those of one scheme in `WWW-Authenticate` headers, each of which may have several."""
+def parse_challenge(challenges: list[str], scheme: str) -> dict[str, str] | None:
+    """One scheme's parameters in `WWW-Authenticate` headers, each of which may have several."""
     found: list[str] | None = None
     for item in parse_http_list(", ".join(challenges)):
         if start := re.fullmatch(r"([\w-]+)(?:\s+([^=\s].*))?", item, re.DOTALL):

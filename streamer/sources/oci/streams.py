@@ -24,7 +24,8 @@ from .tar import damaged, is_tar
 # gzip cannot pack more than 1032 bytes into one. zstd can, but weights never allow it.
 MAX_RATIO, _RATIO_FREE_BYTES = 1100, 256 * MiB
 
-_FIRST_RANGE = 256 * KiB  # Enough for a first header and a file's head, which may be all we want.
+# A blob keeps this much, which is enough to unpack its first header and that file's head.
+_START_BYTES = 320 * KiB
 _PIECE = MiB
 
 
@@ -51,7 +52,8 @@ class _Stored(io.RawIOBase):
     """A blob's bytes in order, hashed as they pass."""
 
     def __init__(self, blob: Source, check: Callable[[], object]) -> None:
-        self._blob, self._check, self._position, self._stop = blob, check, 0, 0
+        self._blob, self._check, self._position = blob, check, 0
+        self._start = blob.read(0, min(blob.size, _START_BYTES))
         self._reader: Reader | None = None
         self.hasher = hashlib.sha256()
 
@@ -63,27 +65,20 @@ class _Stored(io.RawIOBase):
         blob, start = self._blob, self._position
         if start == blob.size:
             return 0
-        if start < len(blob.head):
-            view = memoryview(buffer)[: len(blob.head) - start]
-            view[:] = blob.head[start : start + len(view)]
+        if start < len(self._start):
+            view = memoryview(buffer)[: len(self._start) - start]
+            view[:] = self._start[start : start + len(view)]
         else:
-            if self._reader is None or start == self._stop:
-                self._hang_up()
-                self._stop = min(_FIRST_RANGE, blob.size) if start < _FIRST_RANGE else blob.size
-                self._reader = blob.reader(start, self._stop - start)
-            self._reader.fill([view := memoryview(buffer)[: self._stop - start]])
+            self._reader = self._reader or blob.reader(start, blob.size - start)
+            self._reader.fill([view := memoryview(buffer)[: blob.size - start]])
         self.hasher.update(view)
         self._position += len(view)
         return len(view)
 
     def close(self) -> None:
-        self._hang_up()
-        super().close()
-
-    def _hang_up(self) -> None:
         if self._reader is not None:
             self._reader.close()
-            self._reader = None
+        super().close()
 
 
 class LayerStream:
