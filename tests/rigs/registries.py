@@ -196,7 +196,9 @@ class _TokenHandler(Handler):
             return Answer(path, self, 0, 401, {}, b"")
         access = [
             {"type": kind, "name": name, "actions": actions.split(",") if is_user else ["pull"]}
-            for kind, name, actions in (it.split(":") for it in " ".join(query["scope"]).split())
+            for kind, name, actions in (
+                it.split(":") for it in " ".join(query.get("scope", ())).split()
+            )
             if is_user or name.startswith("public/")
         ]
         now, folder = int(time.time()), self.server.root
