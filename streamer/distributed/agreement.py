@@ -17,6 +17,8 @@ from .ranks import Ranks
 
 _SAME_ARGUMENTS = "give every rank the same"
 _SUBJECTS = {
+    # First, since the tensors that a load wants can decide which files it opens.
+    "tensors": (OptionError, "the tensors to load from", f"{_SAME_ARGUMENTS} include and exclude"),
     "files": (
         IntegrityError,
         "the version of",
@@ -24,7 +26,6 @@ _SUBJECTS = {
         "node has a copy of its own, give each node a group of its own",
     ),
     "layout": (IntegrityError, "the layout of", "run one release of streamer on every rank"),
-    "tensors": (OptionError, "the tensors to load from", f"{_SAME_ARGUMENTS} include and exclude"),
     "settings": (
         OptionError,
         "how to load",

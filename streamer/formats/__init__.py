@@ -9,6 +9,8 @@ from streamer.sources.base import Source
 from streamer.sources.base import is_web_page as is_web_page
 
 from . import foreign
+from .distributed import reader as distributed
+from .distributed.names import DATA_SUFFIX
 from .index import Index
 from .parsing import Context
 from .pytorch import reader as pytorch
@@ -49,6 +51,7 @@ def register(format: Format) -> None:
 register(safetensors)  # First, since it has no magic, and its length may look like another's.
 register(tensorizer)
 register(pytorch)
+register(distributed)
 
 
 def format_of(head: bytes) -> Format | None:
@@ -57,10 +60,12 @@ def format_of(head: bytes) -> Format | None:
 
 def kind_of(source: Source) -> foreign.Kind | None:
     """What a file seems to be, from its head alone. `None` if it is unknown, or has no tensors."""
-    if source.name.endswith(".distcp"):  # It is many torch files end to end, each with one piece.
+    if source.name.endswith(DATA_SUFFIX):  # It is many torch files end to end, each with one piece.
         return foreign.DISTRIBUTED
     if (format := format_of(source.head)) is None:
         return foreign.identify(source.name, source.head)
+    if format is distributed:
+        return foreign.DISTRIBUTED
     if format is pytorch and source.head.startswith(b"PK"):
         if b"/data.pkl" not in source.head:
             return foreign.identify(source.name, source.head)
@@ -71,7 +76,7 @@ def kind_of(source: Source) -> foreign.Kind | None:
 
 def index_file(source: Source, context: Context) -> Index:
     format = format_of(source.head)
-    if format is None or source.name.endswith(".distcp"):
+    if format is None or source.name.endswith(DATA_SUFFIX):
         raise FormatError(f"{source.name} {_what_instead(source)}")
     index = format.read_index(source, context)
     if kind := foreign.doubt_about(source.name):

@@ -30,14 +30,12 @@ _SAVE = "and save its state_dict() with streamer.save"
 _JOIN = "join them with the trainer's own converter, or give each rank its own file"
 
 RANK_PIECES = Kind(
-    "one rank's pieces of tensors, from torch's HuggingFaceStorageWriter, which records neither "
-    "the whole shapes nor the number of ranks",
-    "save with enable_consolidation=True, or join all the ranks' files with torch's "
-    "consolidate_safetensors_files",
+    "one rank's pieces of tensors, from torch's HuggingFaceStorageWriter",
+    "name the folder that has every rank's files",
 )
 DISTRIBUTED = Kind(
-    "a part of a torch distributed checkpoint, which is not supported",
-    "join it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER out.pt`",
+    "a part of a torch distributed checkpoint",
+    "name its .metadata, or the folder that has it and the .distcp files",
 )
 RANK_PART = Kind("one rank's part of a checkpoint", _JOIN)
 TEXT = Kind("text, not weights", f"{_FOLDER}, or {_FETCH}", False)

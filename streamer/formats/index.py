@@ -57,6 +57,8 @@ class Checksum(NamedTuple):
     """What it covers, for messages: `tensor 'a.weight'` or `the whole file`."""
     always: bool = False
     """Run it even if no wanted tensor lies in its range."""
+    file: str | None = None
+    """The name of the file at fault if it fails, where `source` joins several."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Index:
     """Tensors that have no entry, each with the message for a load that asks for it."""
     plain_values: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """What a module may want besides tensors, by name. See `pytorch.values.plain_value`."""
+    pieces: Sequence[Piece] = ()
+    """Set if the file is one rank's: its tensors, to be joined with those of the other ranks."""
     version: int | None = None
     """Set for a published version."""
     channel_id: str | None = None

@@ -3,10 +3,9 @@
 import re
 import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 from streamer.errors import FormatError
@@ -42,6 +41,10 @@ class Context:
     key: str | bytes | None = field(default=None, repr=False)
     headers_only: bool = False
     """No tensor will be read, so an encrypted file needs no key."""
+    find_siblings: Callable[[Sequence[str]], list[str]] = lambda _: []
+    """Which of these names the file's folder has. Each may cost a request."""
+    wants: Callable[[str], bool] = lambda _: True
+    """Whether the load may read the tensor of this name. Others still need their entries."""
 
 
 class Crc32:
@@ -83,6 +86,27 @@ class Cursor:
 
 def read_spans(job: Job, source: Source, spans: Sequence[Span]) -> list[bytes]:
     """Read many small parts, in file order and apart. Neighbours share a request."""
+    return read_spans_of(job, {source: spans})[source]
+
+
+def read_spans_of(job: Job, spans: Mapping[Source, Sequence[Span]]) -> dict[Source, list[bytes]]:
+    """`read_spans` for several files at once."""
+    runs = [(source, run) for source, own in spans.items() for run in _runs(source, own)]
+
+    def read(run: tuple[Source, list[Span]]) -> list[bytes]:
+        return _read_run(job, *run)
+
+    # Reading from the page cache takes less time than passing the work to a thread.
+    in_memory = all(source.cached for source in spans)
+    parts: dict[Source, list[bytes]] = {source: [] for source in spans}
+    for run, own in zip(
+        runs, map(read, runs) if in_memory else map_io(job, read, runs), strict=True
+    ):
+        parts[run[0]] += own
+    return parts
+
+
+def _runs(source: Source, spans: Sequence[Span]) -> list[list[Span]]:
     runs: list[list[Span]] = []
     for span in spans:
         near = runs and span[0] - sum(runs[-1][-1]) <= _LONGEST_GAP
@@ -90,7 +114,7 @@ def read_spans(job: Job, source: Source, spans: Sequence[Span]) -> list[bytes]:
             runs[-1].append(span)
         else:
             runs.append([span])
-    return [part for run in map_io(job, partial(_read_run, job, source), runs) for part in run]
+    return runs
 
 
 def map_io(job: Job, function: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -1,11 +1,7 @@
 """Which tensors a load wants, and as what."""
 
-import fnmatch
-import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamer.devices import Device
@@ -13,6 +9,7 @@ from streamer.dtypes import DType, after_cast
 from streamer.errors import FormatError, OptionError, quote, quote_all
 from streamer.formats.index import Index, TensorEntry
 from streamer.formats.pieces import narrow
+from streamer.globs import first_matcher, glob_matcher
 from streamer.spec import LoadSpec, chunk
 
 from .columns import Columns
@@ -35,7 +32,7 @@ def select(index: Index, spec: LoadSpec) -> Sequence[TensorEntry]:
     """The entries that `include` and `exclude` leave. Refuses if an unreadable tensor is left."""
     entries, unreadable = index.entries, list(index.unreadable)
     if spec.include is not None:
-        wanted = _glob_matcher(spec.include)
+        wanted = glob_matcher(spec.include)
         entries = [entry for entry in entries if wanted(entry.name)]
         unreadable = list(filter(wanted, unreadable))
         if index.entries and not (entries or unreadable):
@@ -45,7 +42,7 @@ def select(index: Index, spec: LoadSpec) -> Sequence[TensorEntry]:
                 f"{quote_all([entry.name for entry in index.entries], 3)}; check the patterns"
             )
     if spec.exclude:
-        unwanted = _glob_matcher(spec.exclude)
+        unwanted = glob_matcher(spec.exclude)
         entries = [entry for entry in entries if not unwanted(entry.name)]
         unreadable = [name for name in unreadable if not unwanted(name)]
     if unreadable:
@@ -69,9 +66,9 @@ def sharded(index: Index, spec: LoadSpec, warn: Callable[[str], object]) -> Inde
     shard = spec.shard
     if shard is None or not shard.dims:
         return index
-    first_rule, dims = _first_match(list(shard.dims)), list(shard.dims.values())
+    first_rule, dims = first_matcher(list(shard.dims)), list(shard.dims.values())
     names = [entry.name for entry in index.entries]
-    if names and not any(map(_glob_matcher(list(shard.dims)), names)):
+    if names and not any(map(glob_matcher(list(shard.dims)), names)):
         message = (
             f"the shard's dims, {quote_all(list(shard.dims))}, match no tensor of "
             f"{index.files[0].name}, which has {quote_all(names, 3)}; check the patterns"
@@ -94,40 +91,3 @@ def sharded(index: Index, spec: LoadSpec, warn: Callable[[str], object]) -> Inde
         box[dim] = chunk(box[dim], shard.rank, shard.world_size)
         pieces[entry.name] = narrow(entry, box)
     return replace(index, entries=[pieces.get(entry.name, entry) for entry in index.entries])
-
-
-def _glob_matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
-    first_match = _first_match(patterns)
-    return lambda name: first_match(name) is not None
-
-
-def _first_match(patterns: Sequence[str]) -> Callable[[str], int | None]:
-    """A function from a name to the number of the first pattern that it matches.
-
-    A list may have a pattern for each tensor. So each pattern is filed under the longest plain text
-    at one of its ends, and a name is tried only against those that it starts or ends with.
-    """
-    exact: dict[str, int] = {}
-    filed: defaultdict[tuple[int, int | None], dict[str, list[int]]] = defaultdict(dict)
-    for number, pattern in enumerate(patterns):
-        head, *rest = re.split(r"[*?\[\]]", pattern)
-        if not rest:
-            exact.setdefault(pattern, number)
-        elif len(head) >= len(rest[-1]):
-            filed[0, len(head)].setdefault(head, []).append(number)
-        else:
-            filed[-len(rest[-1]), None].setdefault(rest[-1], []).append(number)
-
-    @cache
-    def compiled(number: int) -> re.Pattern[str]:
-        return re.compile(fnmatch.translate(patterns[number]))
-
-    def first_match(name: str) -> int | None:
-        first = exact.get(name)
-        for (start, stop), by_text in filed.items():
-            for number in by_text.get(name[start:stop], ()):
-                if (first is None or number < first) and compiled(number).match(name):
-                    first = number
-        return first
-
-    return first_match

@@ -4,25 +4,37 @@ import logging
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError, quote, quote_all
+from streamer.errors import (
+    DeniedError,
+    FormatError,
+    NotFoundError,
+    OptionError,
+    SourceError,
+    quote,
+    quote_all,
+)
 from streamer.formats import READABLE, foreign
 from streamer.formats.channel.head import HEAD
+from streamer.formats.distributed.names import DATA_SUFFIX, is_member
 from streamer.runtime.job import Job
 from streamer.sources import layouts
 from streamer.sources.base import Location, Source, is_web_page
 from streamer.sources.local import BrokenLinkError
 
+from .folder_files import is_model
 from .leftovers import Leftovers, find_leftovers
 from .manifests import declared_weights, read_shard_index
+from .ranks import choose_members, guess_members, metadata_beside
+from .siblings import OpenFile as OpenFile
 
 _CONFIG = "config.json"
 # Signs in a name that a file is only a part of a model, or a copy that was set aside.
 _PART_OR_COPY = r"(?i:-of-\d|rank|part|\.(bak|old|orig|tmp)$)"
 
 Warn = Callable[[str], object]
-OpenFile = tuple[Location, Source]
 log = logging.getLogger(__name__)
 
 
@@ -64,6 +76,8 @@ def discover(job: Job, location: Location, variant: str | None, warn: Warn) -> F
     doubtful = source.remote and (not source.size or is_web_page(source.head))
     if doubtful and (found := _in_folder(job, location, variant, warn)):
         return found
+    if location.name.endswith(DATA_SUFFIX):
+        return Found(_chosen("it describes the named file", File(*metadata_beside(location))))
     return Found(_chosen("it is a file", File(location, source)))
 
 
@@ -72,6 +86,9 @@ def explain_no_weights(names: Sequence[str], left: Leftovers) -> str:
     if telling := foreign.identify_folder(names):
         return f"{quote(telling[0])} is {telling[1]}"
     if readable := [path for path, kind in left.weights.items() if kind is READABLE]:
+        # A file of a distributed checkpoint stands for its folder, as for torchtitan's steps.
+        places = [path.rpartition("/") for path in readable]
+        readable = [at + mark + ("" if at and is_member(it) else it) for at, mark, it in places]
         return f"there are weights in {quote_all(readable)}; {READABLE.fix}"
     for path, kind in left.weights.items():
         return f"{quote(path)} is {kind}"
@@ -98,6 +115,10 @@ def _in_folder(job: Job, folder: Location, variant: str | None, warn: Warn) -> F
         return None  # A channel, which `find_source` looks for next.
     if names == [] and os.path.isabs(folder.name):
         raise NotFoundError(f"{folder.name} is an empty folder; fetch or mount the weights there")
+    if names is None and folder.name.endswith(".ckpt"):  # So Lightning names its folders.
+        # A link to a file may refuse a path below it in a way that hides the first error.
+        with suppress(SourceError):
+            return Found(files, folder) if (files := _by_members(job, folder)) else None
     if names == [] or (names is None and folder.name.endswith((*layouts.WEIGHT_SUFFIXES, ".json"))):
         return None
     has_config = not variant and (names is None or _CONFIG in names)
@@ -115,6 +136,12 @@ def _in_folder(job: Job, folder: Location, variant: str | None, warn: Warn) -> F
 def _by_names(
     job: Job, folder: Location, names: list[str], variant: str | None, warn: Warn
 ) -> list[File]:
+    others = [name for name in names if not is_member(name)]
+    if len(others) < len(names):
+        # A whole model beside a distributed checkpoint was exported from it, and loads faster.
+        if not (variant or any(map(is_model, others))) and (own := choose_members(folder, names)):
+            return _chosen("ranks saved it", *(File(folder.child(name)) for name in own))
+        names = others if any(map(is_model, others)) else names
     try:
         chosen = layouts.choose_files(folder.name, names, variant)
     except FormatError:
@@ -206,6 +233,12 @@ def _by_usual_names(job: Job, folder: Location, variant: str | None, warn: Warn)
         if not is_web_page(source.head):
             index = _index_over(job, folder, name, [], variant, warn)
             return index or _chosen("it is the first usual name found", File(location, source))
-    if denials:
+    files = [] if variant else _by_members(job, folder)
+    if denials and not files:
         raise denials[0]
-    return []
+    return files
+
+
+def _by_members(job: Job, folder: Location) -> list[File]:
+    files = [File(*file) for file in guess_members(job, folder)]
+    return files and _chosen("ranks saved it", *files)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from streamer.errors import NotFoundError, StreamerError, quote, quote_all
 from streamer.formats import READABLE, foreign, kind_of
+from streamer.formats.distributed.names import is_member, is_metadata
 from streamer.formats.index import Index
 from streamer.runtime.job import Job
 from streamer.sources import layouts
@@ -47,6 +48,8 @@ _ALIAS = re.compile(r"^consolidated(\.\d+)?$|(pytorch|tf|flax|rust)_model(_fsdp)
 _TAG = re.compile(r"[._-]((fp|bf)\d+|(non_)?ema|[0-9a-f]{8})$")  # `save` adds the last to shards.
 # Variants that are plainly the same model. Others may be parts, like `model.vision.safetensors`.
 _PRECISION = re.compile(r"(?i)(fp|bf|b?float|u?int|nf|q)\d\w*|(non?[_-])?ema")
+# A distributed checkpoint's own files, and the rest of Lightning's or Megatron's state.
+_OF_DISTRIBUTED = r".*\.(distcp|metadata)|(meta|common|train_state)\.pt"
 _HEADER_KEY = re.compile(rb'"([^"]+)"\s*:\s*\{')
 _BROKEN = foreign.Kind("named as weights, but is empty or in no known format", "fetch it again")
 
@@ -72,7 +75,8 @@ def find_leftovers(
     found, told, looks = Leftovers({}, []), set[str](), 0
     while waiting:
         path = waiting.popleft()
-        if (top := path.partition("/")[0]) in told:
+        # One file stands for its subfolder, and one for the ranks' files in the folder itself.
+        if (top := "/" if is_member(path) and "/" not in path else path.partition("/")[0]) in told:
             continue
         if (looks := looks + 1) > MOST_LOOKS:
             found.unknown.append(path)
@@ -130,6 +134,8 @@ def warn_of_leftovers(
 def _weights_in(file: Source, path: str, loaded: Sequence[Index]) -> foreign.Kind | None:
     """`None` if the file holds no weights, or is a variant of the tensors in `loaded`."""
     kind = kind_of(file)
+    if kind is foreign.DISTRIBUTED and "/" in path:
+        return READABLE
     if kind is READABLE and _may_be_a_part(path):
         held = {key.decode(errors="replace") for key in _HEADER_KEY.findall(file.head)}
         if any(entry.name in held for index in loaded for entry in index.entries):
@@ -155,11 +161,15 @@ def _excuses(read: Collection[str], variant: str | None) -> Callable[[str], bool
     # Beside a whole model, a file for another runtime is taken for an export of it.
     whole = any((it.is_usual or it.is_index) and not it.is_adapter for it in groups)
 
+    distributed = any(map(is_metadata, read))
+
     def excused(path: str) -> bool:
         name = path.lower().removesuffix("/").rpartition("/")[2]
         if path.endswith("/"):
             return _SIDE_FOLDER.fullmatch(name + "/") is not None
         if path in read or _SIDE_FILE.fullmatch(name) or (whole and _EXPORT.fullmatch(name)):
+            return True
+        if distributed and "/" not in path and re.fullmatch(_OF_DISTRIBUTED, path):
             return True
         group = layouts.group_of(path, variant)
         if "/" in path or (group and group.shards and group in groups):

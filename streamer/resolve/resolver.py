@@ -7,15 +7,16 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from streamer.errors import FormatError, IntegrityError, NotFoundError, quote, quote_all
+from streamer.errors import FormatError, IntegrityError, quote, quote_all
 from streamer.formats import foreign, index_file
 from streamer.formats.index import Checksum, Index, TensorEntry
-from streamer.formats.parsing import Context, map_io
+from streamer.formats.joined import has_pieces, with_pieces_joined
+from streamer.formats.parsing import Context
+from streamer.globs import selector
 from streamer.protocol.client import DaemonClient
 from streamer.runtime.job import Job
-from streamer.sources.base import PROBE_BYTES, Location, Source
+from streamer.sources.base import PROBE_BYTES, Source
 from streamer.sources.cache import Locator
-from streamer.sources.local import BrokenLinkError
 from streamer.spec import LoadSpec
 from streamer.urls import redact
 
@@ -23,10 +24,11 @@ from .discover import File, Found, OpenFile, discover, explain_no_weights
 from .folder_files import WHOLE_MODEL, identity_of
 from .holders import take_from_holders
 from .leftovers import find_leftovers, warn_of_leftovers
-from .manifests import is_shard_index, read_shard_index, stays_inside
+from .manifests import is_shard_index, read_shard_index
 from .markers import explain_copy
-from .ranks import require_whole_tensors
+from .ranks import join_rank_files, without_repeats
 from .rereading import digest_checks
+from .siblings import Siblings
 from .stand_ins import StandInLocation, find_stand_ins
 from .versioned import find_source, index_versioned
 
@@ -120,18 +122,20 @@ async def _index_files(
     names = [*sources, *(place.name for place in places)]
     if versioned := await index_versioned(job, names, spec, found, opened, index_plain):
         return [versioned]
-    weights = [file for file in opened if not is_shard_index(file[1])]
+    weights = without_repeats([file for file in opened if not is_shard_index(file[1])])
     parts = await job.map(index_one, weights, _CONCURRENCY)
+    if any(part.pieces for part in parts):
+        parts = await job.run(join_rank_files, job, weights, parts, index_one)
     for location, source in opened:
         if is_shard_index(source):
             weight_map, checks = await job.run(_read_weight_map, job, source, spec.verify)
-            shards = await job.run(_open_siblings, job, location, sorted({*weight_map.values()}))
+            shards = await job.run(Siblings(job, location).open, sorted({*weight_map.values()}))
             indexes = await job.map(index_one, shards.values(), _CONCURRENCY)
             by_shard = dict(zip(shards, indexes, strict=True))
             part = await job.run(_follow, job, source, weight_map, by_shard)
             parts.append(replace(part, checks=[*part.checks, *checks]))
-    if any("DCP_SHARDING_INFO" in part.metadata for part in parts):
-        await job.run(require_whole_tensors, job, [file[0] for file in weights], index_one)
+    if any(map(has_pieces, parts)):
+        parts = await job.map(with_pieces_joined, parts, _CONCURRENCY)
     if folders := [each for each in found if each.folder]:
         await job.run(_account_for, job, folders, parts, spec.variant)
     for each in {locator, *(place.stand_in.locator for place in places)}:
@@ -165,37 +169,17 @@ def _account_for(job: Job, folders: list[Found], parts: list[Index], variant: st
         warn_of_leftovers(job, folder, names, read, variant, parts)
 
 
-def _open_siblings(job: Job, at: Location, paths: Sequence[str]) -> dict[str, OpenFile]:
-    folder, opened = at.parent(), dict[str, OpenFile]()
-
-    def open_if_present(path: str) -> None:
-        job.raise_if_cancelled()
-        try:
-            opened[path] = File(folder.child(path)).open()
-        except BrokenLinkError:
-            raise
-        except NotFoundError:
-            pass
-
-    if outside := [path for path in paths if not stays_inside(path)]:
-        raise FormatError(f"{at.name} names {quote_all(outside)}; files must lie within its folder")
-    if len(paths) > 1:
-        job.claim_memory(at.name, len(paths) * PROBE_BYTES)
-    map_io(job, open_if_present, paths)
-    if missing := quote_all([path for path in paths if path not in opened]):
-        raise NotFoundError(f"{at.name} names shards that do not exist: {missing}; fetch them")
-    return {path: opened[path] for path in paths}
-
-
 def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: OpenFile) -> Index:
     """Index a file and the siblings that its format opens, with their store's digests."""
     location, source = file
-    siblings: dict[str, Source] = {}
+    folder, siblings = Siblings(job, location), dict[str, Source]()
     checks: list[Checksum] = []
+    patterns = spec.include, spec.exclude
+    wants = job.shared((selector, patterns), partial(selector, *patterns))
 
     def open_siblings(paths: Sequence[str]) -> list[Source]:
         new = [path for path in dict.fromkeys(paths) if path not in siblings]
-        for path, (_, sibling) in _open_siblings(job, location, new).items():
+        for path, (_, sibling) in folder.open(new).items():
             siblings[path] = checked(sibling)
         return [siblings[path] for path in paths]
 
@@ -204,7 +188,9 @@ def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: OpenFile) -> 
         return stack.enter_context(digest_checks(file, checks)) if has_digest else file
 
     with ExitStack() as stack:
-        context = Context(job, open_siblings, spec.verify, spec.key, headers_only)
+        context = Context(
+            job, open_siblings, spec.verify, spec.key, headers_only, folder.find, wants
+        )
         try:
             index = index_file(checked(source), context)
         except FormatError:
@@ -220,7 +206,8 @@ def _index_one(job: Job, spec: LoadSpec, headers_only: bool, file: OpenFile) -> 
                 "fetch the file again",
                 source=source.name,
             )
-    unchecked = index.unchecked if index.checks else index.entries
+    stored = [piece.entry for piece in index.pieces] or index.entries
+    unchecked = index.unchecked if index.checks else stored
     if not spec.verify or all(each.sha256 is not None for each in files):
         unchecked = ()
     return replace(index, files=files, checks=[*index.checks, *checks], unchecked=unchecked)

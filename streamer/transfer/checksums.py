@@ -54,8 +54,9 @@ class Verifier:
 
 def _compare(check: Checksum, digest: bytes) -> None:
     if digest != check.expected:
+        file = check.file or check.source.name
         raise IntegrityError(
-            f"{check.source.name}: {check.subject} fails its {check.algorithm} check "
+            f"{file}: {check.subject} fails its {check.algorithm} check "
             f"(expected {check.expected.hex()}, got {digest.hex()}); fetch the file again",
-            source=check.source.name,
+            source=file,
         )

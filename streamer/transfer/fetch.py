@@ -35,7 +35,7 @@ class Fetcher:
     def fetch(self, read: RangeRead) -> None:
         source = read.source
         if source.gpu is None and source.fd is None:
-            with source.reader(read.offset, read.nbytes) as reader:
+            with self._reader(source, read.chunks, read.offset, read.nbytes) as reader:
                 for chunk in read.chunks:
                     metered = self._metered(reader, chunk) if source.remote else reader
                     self._take(source, chunk, metered)
@@ -63,10 +63,15 @@ class Fetcher:
         self.tracker.admit(chunk)
         if reader is not None or chunk.staged:
             return self._read(source, chunk, reader)
-        # The caller's tensors may overlap one another, or be shared with another process.
-        in_use = any(self.blocks[number].into for number in chunk.filled)
-        with (source.exact_reader if in_use else source.reader)(chunk.offset, chunk.nbytes) as own:
+        with self._reader(source, [chunk], chunk.offset, chunk.nbytes) as own:
             self._read(source, chunk, own)
+
+    def _reader(self, source: Source, chunks: Sequence[Chunk], offset: int, nbytes: int) -> Reader:
+        # The caller's tensors may overlap one another, or be shared with another process.
+        in_use = any(
+            self.blocks[n].into for chunk in chunks if not chunk.staged for n in chunk.filled
+        )
+        return (source.exact_reader if in_use else source.reader)(offset, nbytes)
 
     def _read(self, source: Source, chunk: Chunk, reader: Reader | None) -> None:
         if self.prefault is not None and chunk.device is HOST:

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from streamer import globs
 from streamer.errors import FormatError
 from streamer.formats.index import Index, TensorEntry
 from streamer.planning import selection
@@ -13,15 +14,15 @@ from streamer.spec import LoadSpec
 @given(st.lists(st.text("ab.*?[]!-", max_size=5), max_size=6), st.text("ab.[]-", max_size=4))
 def test_a_name_finds_the_first_pattern_that_fnmatch_would(patterns, name):
     expected = next((n for n, it in enumerate(patterns) if fnmatch.fnmatchcase(name, it)), None)
-    assert selection._first_match(patterns)(name) == expected
+    assert globs.first_matcher(patterns)(name) == expected
 
 
 @pytest.mark.parametrize("pattern", ["{}.weight", "{}.*", "*{}.weight"])
 def test_a_pattern_for_each_tensor_costs_one_trial_for_each(pattern, monkeypatch):
     trials = []
-    monkeypatch.setattr(selection, "cache", lambda make: lambda n: trials.append(n) or make(n))
+    monkeypatch.setattr(globs, "cache", lambda make: lambda n: trials.append(n) or make(n))
     layers = [f"layers.{n}" for n in range(300)]
-    first_match = selection._first_match([pattern.format(layer) for layer in layers])
+    first_match = globs.first_matcher([pattern.format(layer) for layer in layers])
     assert [first_match(f"{layer}.weight") for layer in layers] == list(range(300))
     assert len(trials) <= len(layers)
 

@@ -106,7 +106,6 @@ _ALLOWED = {
     *("builtins.dict", "builtins.list"),
 }
 _MAX_STEPS = 4_000_000
-_MAX_STEPS_PER_TENSOR = 64  # torch spends about 30.
 _STEP_BYTES = 64  # What an opcode adds to the stack, the memo and the objects, on average.
 
 
@@ -122,12 +121,13 @@ class Vocabulary:
     plain_values: dict[str, Callable[..., Any]] = field(default_factory=dict)
     """For `Index.plain_values`. `flatten` fills it."""
     tensors: int = 0
+    steps_per_tensor: int = 64  # torch spends about 30.
     _steps: int = 0
 
     def count_steps(self, steps: int) -> None:
         self.job.raise_if_cancelled()
         self._steps += steps
-        if self._steps > (limit := _MAX_STEPS + _MAX_STEPS_PER_TENSOR * self.tensors):
+        if self._steps > (limit := _MAX_STEPS + self.steps_per_tensor * self.tensors):
             raise past_limit(self.source, "its pickle's opcode count", limit)
         self.job.claim_memory(self.source.name, steps * _STEP_BYTES)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from streamer.dtypes import DTYPES
 from streamer.errors import FormatError, quote
-from streamer.formats.foreign import RANK_PIECES
+from streamer.formats.distributed import rank_files
 from streamer.formats.index import Index, TensorEntry, named_tuples
 from streamer.formats.parsing import MAX_TENSORS, Context, is_shape, require_limit, truncated
 from streamer.sources.base import Source
@@ -26,8 +26,6 @@ _TENSOR = re.compile(
     r'"([^"\\\x00-\x1f]*+)":(\{"dtype":"\w++","shape":\[[0-9,]{0,1280}+\]),'
     rf'"data_offsets":\[{_NUMBER},{_NUMBER}\]\}}'
 )
-# In the metadata that torch's distributed checkpoints write: an offset that is not all zeros.
-_LATER_PIECE = re.compile(r'"saved_offsets":\s*\[[\s0,]*+[1-9]')
 _DTYPES = {code: DTYPES[name] for code, name in TORCH_NAMES.items()}
 
 # JSON objects are parsed as tuples of pairs: duplicate keys stay visible, at no cost per tensor.
@@ -52,12 +50,11 @@ def read_index(source: Source, context: Context) -> Index:
         count = header.count(b"[") + header.count(b"{")
         require_limit(source, "its header's count of lists and objects", count, _MAX_CONTAINERS)
     metadata, entries = _compact(source, header) or _any_json(source, header)
-    if _LATER_PIECE.search(metadata.get("DCP_SHARDING_INFO", "")):
-        raise FormatError(f"{source.name} is {RANK_PIECES}")
     # Take them out of the metadata, or `convert` would save them again beside other tensors.
     value = metadata.pop(checksums.KEY, "")
     checks = checksums.checks_for(source, value, entries) if context.verify else ()
-    return Index(entries, [source], "safetensors", metadata, checks)
+    index = Index(entries, [source], "safetensors", metadata, checks)
+    return rank_files.with_pieces(index) if rank_files.KEY in metadata else index
 
 
 def _any_json(source: Source, header: bytes) -> _Contents:
