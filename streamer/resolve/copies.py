@@ -11,6 +11,8 @@ from streamer.dtypes import UINT8
 from streamer.errors import DeniedError, FormatError, NotFoundError, OptionError, quote, quote_all
 from streamer.formats import format_of
 from streamer.formats.channel.head import HEAD
+from streamer.formats.distributed import reader as distributed
+from streamer.formats.distributed.names import DATA_SUFFIX, METADATA
 from streamer.formats.index import Checksum, Index, TensorEntry
 from streamer.formats.pieces import narrow
 from streamer.formats.safetensors import header, reader
@@ -52,7 +54,7 @@ def copy_of(file: Source) -> Copy:
 def checks_of(job: Job, location: Location, file: Source) -> list[Checksum]:
     """The checksums that a file or its store carries. It blocks."""
     checks: list[Checksum] = []
-    if format_of(file.head) is not None:
+    if format_of(file.head) not in (None, distributed):  # Its checksums are for other files.
         try:
             checks += _index_one(job, LoadSpec(verify=True), False, (location, file)).checks
         except (FormatError, OptionError) as error:
@@ -130,8 +132,8 @@ def _name_of(location: Location) -> str:
 
 
 def _leads_to(path: str, file: Source, guess: bool) -> list[str]:
-    is_text = path.endswith((".json", ".py")) and file.size <= _LONGEST_INDEX
-    return named_by(path, file.read(0, file.size), guess=guess) if is_text else []
+    has_names = path.endswith((".json", ".py", METADATA)) and file.size <= _LONGEST_INDEX
+    return named_by(path, file.read(0, file.size) if has_names else b"", guess=guess)
 
 
 async def _guess(job: Job, folder: Location, names: set[str]) -> list[str]:
@@ -154,7 +156,9 @@ async def _guess(job: Job, folder: Location, names: set[str]) -> list[str]:
         raise denials[0]
     # An index's shards are listed even if they are absent, so that copying them fails.
     indexes = [path for path in found if layouts.is_weights(posixpath.basename(path))]
-    return sorted({*found, *(shard for path in indexes for shard in found[path])})
+    shards = {it for path in indexes if path.endswith(".json") for it in found[path]}
+    shards |= {it for leads in found.values() for it in leads if it.endswith(DATA_SUFFIX)}
+    return sorted({*found, *shards})
 
 
 def rebuilt(job: Job, files: FolderFiles, index: Index | None) -> dict[str, Copy]:

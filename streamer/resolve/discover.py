@@ -86,9 +86,6 @@ def explain_no_weights(names: Sequence[str], left: Leftovers) -> str:
     if telling := foreign.identify_folder(names):
         return f"{quote(telling[0])} is {telling[1]}"
     if readable := [path for path, kind in left.weights.items() if kind is READABLE]:
-        # A file of a distributed checkpoint stands for its folder, as for torchtitan's steps.
-        places = [path.rpartition("/") for path in readable]
-        readable = [at + mark + ("" if at and is_member(it) else it) for at, mark, it in places]
         return f"there are weights in {quote_all(readable)}; {READABLE.fix}"
     for path, kind in left.weights.items():
         return f"{quote(path)} is {kind}"

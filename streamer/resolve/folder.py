@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from streamer.errors import DeniedError, FormatError, IntegrityError, NotFoundError
+from streamer.formats.distributed.names import is_member
 from streamer.formats.index import Index
 from streamer.protocol.client import DaemonClient
 from streamer.runtime.job import Job
@@ -22,6 +23,7 @@ from streamer.urls import scheme_of
 from .channels import newest_version
 from .folder_files import (
     WHOLE_MODEL,
+    is_model,
     is_plain_path,
     public,
 )
@@ -82,11 +84,21 @@ async def fetch_folder(
             if indexes or job.stopped or not (version := await _newest(job, sources[0])):
                 raise
             return await fetch_folder(job, sources, code=code, version=version)
+        if not indexes and any(map(is_member, files.pins)) and not _has_whole_model(files.pins):
+            index = await resolve(job, sources, LoadSpec(), headers_only=True)
+            return await fetch_folder(job, sources, index, held=held, code=code, bare=bare)
+        # No rank's file has the shapes of the model, so one header stands for them all.
+        if len(indexes) == 1 and any(is_member(posixpath.basename(name)) for name in loaded):
+            paths = dict.fromkeys(paths, "")
     if not all(paths.values()) and (sources[1:] or not place):
         files = await job.run(files.joining, sources, indexes[0])
         paths = dict.fromkeys(paths, WHOLE_MODEL)
     files = files if code else files.without_code()
     return await job.run(_with_load, files, indexes, held, paths) if indexes else files
+
+
+def _has_whole_model(paths: Collection[str]) -> bool:
+    return any(is_model(path) and not is_member(path) for path in paths)
 
 
 async def _newest(job: Job, source: str) -> int | None:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from streamer.dtypes import CASTABLE, DTYPES, DType, after_cast
 from streamer.errors import FormatError
+from streamer.formats.distributed.names import DATA_SUFFIX, is_member
 from streamer.formats.index import Index
 from streamer.formats.safetensors import checksums, header, reader
 from streamer.sources import is_for_fsspec, layouts
@@ -156,7 +157,9 @@ class FolderFiles:
         sides = {
             path: data
             for path, data in self.files.items()
-            if is_plain_path(path) and (path not in self.pins or self._is_addition(path))
+            if is_plain_path(path)
+            and (path not in self.pins or self._is_addition(path))
+            and not is_member(path)
         }
         return replace(
             self,
@@ -236,7 +239,9 @@ def digest(data: bytes) -> str:
 
 def identity_of(index: Index) -> str:
     """A digest of the versions of its files."""
-    return digest(ascii([(it.size, it.version, digest(it.head)) for it in index.files]).encode())
+    # Which of these are opened depends on `include`. Each save replaces their metadata too.
+    files = [it for it in index.files if not it.name.endswith(DATA_SUFFIX)]
+    return digest(ascii([(it.size, it.version, digest(it.head)) for it in files]).encode())
 
 
 def public(source: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from streamer.errors import DeniedError, FormatError, NotFoundError
+from streamer.formats.distributed import names as distributed
 from streamer.runtime.job import Job
 from streamer.sources import layouts
 from streamer.sources.base import Location, is_web_page
@@ -25,6 +26,7 @@ USUAL_NAMES = (
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     *("sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"),
     *layouts.usual_names(None),
+    *distributed.FIRST_FILES,
 )
 """What to try in a folder that cannot be listed. `named_by` finds more in those that are there."""
 
@@ -96,7 +98,9 @@ def named_by(path: str, data: bytes, *, guess: bool) -> list[str]:
     with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
         if path.endswith(".json") and layouts.is_weights(posixpath.basename(path)):
             names += json.loads(data)["weight_map"].values()
-        elif guess:
+        elif distributed.is_metadata(posixpath.basename(path)):
+            names += distributed.named_in(data)
+        if guess:
             names += _guesses(posixpath.basename(path), data)
     plain = (name.removeprefix("./") for name in names if isinstance(name, str))
     paths = {posixpath.join(posixpath.dirname(path), name) for name in plain}
@@ -104,6 +108,7 @@ def named_by(path: str, data: bytes, *, guess: bool) -> list[str]:
 
 
 def _guesses(name: str, data: bytes) -> Iterator[str]:
+    yield from distributed.next_to(name)
     if name.endswith(".py"):
         yield from (f"{b''.join(found).decode()}.py" for found in _IMPORT.findall(data))
     elif name == "modules.json":

@@ -5,7 +5,7 @@ from itertools import count
 
 from streamer.errors import FormatError, quote, quote_all
 from streamer.formats.distributed import names, rank_files
-from streamer.formats.distributed.names import RankFile
+from streamer.formats.distributed.names import RANKS_AHEAD, RankFile
 from streamer.formats.distributed.reader import MAX_RANKS, unfinished
 from streamer.formats.index import Index
 from streamer.formats.parsing import map_io, past_limit, require_limit
@@ -15,8 +15,6 @@ from streamer.sources.base import Location, Source
 
 from .siblings import OpenFile, Siblings, probe
 
-# A rank that has only replicas writes no file, so look past a few ranks that have none.
-_RANKS_AHEAD = 4
 _MOST_GUESSED_FILES = 4096
 
 
@@ -114,10 +112,10 @@ def _others(first: Source, siblings: Siblings, known: Sequence[RankFile]) -> lis
     found, files, last = [], known[0].files, max(known).rank
     require_limit(first, "its count of files for each rank", files, _MOST_GUESSED_FILES)
     require_limit(first, "its rank", last, MAX_RANKS)
-    for start in count(1, _RANKS_AHEAD):
-        if start > MAX_RANKS + _RANKS_AHEAD:
+    for start in count(1, RANKS_AHEAD):
+        if start > MAX_RANKS + RANKS_AHEAD:
             raise past_limit(first, "its checkpoint's count of ranks", MAX_RANKS)
-        ranks = range(start, start + _RANKS_AHEAD)
+        ranks = range(start, start + RANKS_AHEAD)
         guesses = [RankFile(rank, n + 1, files).name for rank in ranks for n in range(files)]
         found += (more := siblings.find([name for name in guesses if name not in given]))
         if not more and start > last:

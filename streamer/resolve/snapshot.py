@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from streamer.errors import DeniedError, FormatError, IntegrityError, NotFoundError, quote
+from streamer.formats.distributed.names import FIRST_FILES
 from streamer.formats.safetensors import header
 from streamer.formats.safetensors import reader as safetensors
 from streamer.runtime.job import Job
@@ -41,6 +42,10 @@ _NOT_A_PART = re.compile(
 )
 # A module of sentence-transformers. vLLM reads its weights itself, and goes on if it cannot.
 _MODULE = re.compile(r"[1-9]\d*_\w+/.*")
+
+
+def _is_of_weights(name: str) -> bool:
+    return layouts.is_weights(name) or name in FIRST_FILES
 
 
 def has_config(names: Collection[str]) -> bool:
@@ -123,12 +128,12 @@ class Snapshot:
     def _wants(self, path: str) -> bool:
         name = posixpath.basename(path)
         is_code = self.code and _CODE.fullmatch(name)
-        return bool(is_code or _SIDE_FILE.fullmatch(name) or layouts.is_weights(name))
+        return bool(is_code or _SIDE_FILE.fullmatch(name) or _is_of_weights(name))
 
     def _is_weights(self, path: str) -> bool:
         """Or an index."""
         name = posixpath.basename(path)
-        if path in self.loaded or layouts.is_weights(name):
+        if path in self.loaded or _is_of_weights(name):
             return True
         return path in self.named and not _SIDE_FILE.fullmatch(name)
 

@@ -53,10 +53,11 @@ def wholes(state, prefix=""):
 
 def random_state(rng, mesh, flat=False):
     """Uneven and empty pieces, replicas and scalars. Unless `flat`, strides and nesting too."""
-    state = {"plain": random_tensor((3, 2), torch.float16), "scalar": torch.tensor(2.5)}
+    state = {"plain": torch.arange(6.0).view(3, 2).half(), "scalar": torch.tensor(2.5)}
     for number in range(8):
         shape = [rng.choice([1, 2, 3, 4, 7, 12, 33]) for _ in range(rng.randint(1, 3))]
         whole = random_tensor(shape, rng.choice(DTYPES), rng.randrange(1 << 30))
+        whole = whole.nan_to_num()  # A cast need not keep the bits of a NaN.
         dims = [rng.choice([None, 0, *range(len(shape))]) for _ in mesh]
         state[f"t{number}"] = Cut(whole, *dims, strided=not flat and rng.random() < 0.3)
     if flat:
@@ -132,3 +133,20 @@ def edited(folder):
     metadata = dcp.FileSystemReader(folder).read_metadata()
     yield metadata
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+def with_zstd():
+    from torch.distributed.checkpoint._extension import ZStandard
+
+    return {"_extensions": [ZStandard()]}
+
+
+def seed_checkpoint(kind, folder):
+    """The file to mutate in a small checkpoint, and its tensors. Shared with fuzz/."""
+    base = torch.arange(20.0).view(5, 4)
+    state = {"w": Cut(base, 0), "é": Cut(base[:1].bfloat16(), 0), "n": torch.tensor(3)}
+    if kind == "rank file":
+        return max(save_rank_files(state, (2,), folder).iterdir()), wholes(state)
+    state |= {"in": {"t": Cut(base, 1, strided=True)}, "step": 7}
+    save(state, (2,), folder, **with_zstd() if kind == "zstd" else {})
+    return folder / (".metadata" if kind == "metadata" else "__1_0.distcp"), wholes(state)

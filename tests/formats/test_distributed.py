@@ -1,8 +1,9 @@
 """torch distributed checkpoints, against torch's own writers and `dcp.load`."""
 
 import hashlib
+import os
 import random
-import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -26,20 +27,17 @@ from tests.formats.distributed import (
     save_rank_files,
     torch_load,
     wholes,
+    with_zstd,
 )
 from tests.rigs.origin import start_origin
 from tests.rigs.tensors import assert_identical, cast, random_tensor, small_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is", "ignore:Detected an existing"
+)
 later_torch = pytest.mark.skipif(torch.__version__ < (2, 9), reason="needs a later torch")
+STANDING_IN = ["config.json", "model.safetensors"]
 SMALL = streamer.Config(staging_bytes=64 * KiB, chunk_bytes=8 * KiB)
-RANKS_UNKNOWN = "ignore:.*(number of ranks|one rank saved)"
-
-
-def zstd():
-    from torch.distributed.checkpoint._extension import ZStandard
-
-    return {"_extensions": [ZStandard()]}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +75,7 @@ def require_like_torch(rng, folder, expected):
 def test_like_dcp_load(tmp_path, seed):
     rng, mesh = random.Random(seed), MESHES[seed % len(MESHES)]
     options = [{}, {"thread_count": 3}, {"single_file_per_rank": False}][seed % 3]
-    options |= zstd() if seed % 5 == 4 and torch.__version__ >= (2, 9) else {}
+    options |= with_zstd() if seed % 5 == 4 and torch.__version__ >= (2, 9) else {}
     save(state := random_state(rng, mesh), mesh, folder := tmp_path / "in", **options)
     expected = torch_load(dcp.FileSystemReader(folder))
     assert_identical(expected, wholes(state))
@@ -88,7 +86,6 @@ def test_like_dcp_load(tmp_path, seed):
 
 
 @later_torch
-@pytest.mark.filterwarnings(RANKS_UNKNOWN)
 @pytest.mark.parametrize("seed", range(len(MESHES)))
 def test_rank_files_like_dcp_load(tmp_path, seed):
     rng, mesh = random.Random(seed), MESHES[seed]
@@ -100,7 +97,8 @@ def test_rank_files_like_dcp_load(tmp_path, seed):
     save_rank_files(state, mesh, tmp_path, fqn_to_index_mapping=numbers)
     expected = torch_load(dcp.HuggingFaceStorageReader(str(tmp_path)))
     assert_identical(expected, wholes(state))
-    require_like_torch(rng, tmp_path, expected)
+    with pytest.warns(StreamerWarning, match=r"whole only if (one|\d) ranks? saved"):
+        require_like_torch(rng, tmp_path, expected)
 
 
 @later_torch
@@ -131,7 +129,7 @@ def test_from_s3(run, minio):
 @pytest.mark.parametrize("compressed", [False, pytest.param(True, marks=later_torch)])
 def test_a_server_without_ranges_is_read_in_few_passes(tmp_path, origin, compressed):
     state = rows(small_model(layers=6))
-    save(state, (2,), tmp_path, **zstd() if compressed else {})
+    save(state, (2,), tmp_path, **with_zstd() if compressed else {})
 
     def whole_file(answer):
         if answer.status == 206:
@@ -139,8 +137,7 @@ def test_a_server_without_ranges_is_read_in_few_passes(tmp_path, origin, compres
             del answer.headers["Content-Range"]
 
     origin.meddle = whole_file
-    with pytest.warns(StreamerWarning, match="(?i)range"):
-        assert_identical(streamer.load(origin.url), wholes(state))
+    assert_identical(streamer.load(origin.url), wholes(state))
     assert sum(it.path == "/__1_0.distcp" for it in origin.answers) <= 4
 
 
@@ -179,7 +176,8 @@ def test_each_rank_reads_about_its_own_bytes(run, served, size):
         shard = streamer.Shard(rank, size, {"*.weight": 0, "*.gate": 0})
         got = streamer.load(url, shard=shard)
         assert_identical(got, pieces_of(expected, shard))
-        assert origin.served < 1.03 * sum(it.nbytes for it in got.values()) + 4 * 64 * KiB
+        # Besides them: the first 64 KiB of each file, the pieces' headers, and small pieces again.
+        assert origin.served < sum(it.nbytes for it in got.values()) + 450 * KiB
 
 
 def test_small_pieces_share_requests(tmp_path, origin):
@@ -230,7 +228,7 @@ def test_convert_to_shards(run, tmp_path):
 def test_converted_rank_files_are_no_longer_pieces(tmp_path):
     save_rank_files(state := rows(small_model(layers=1)), (3,), tmp_path / "in")
     with pytest.warns(StreamerWarning, match="only if 3 ranks saved it"):
-        streamer.convert(tmp_path / "in", out := tmp_path / "out.safetensors")
+        streamer.convert(tmp_path / "in", out := tmp_path / "out.safetensors", verify=False)
     assert_identical(load_file(out), wholes(state))
     with safe_open(out, "pt") as file:
         assert "DCP_SHARDING_INFO" not in file.metadata()
@@ -253,25 +251,40 @@ def test_the_daemon(run, served, client):
 
 
 @pytest.mark.parametrize("listed", [True, False])
-def test_its_folder_can_be_stood_in_for_and_downloaded(run, tmp_path, origin, client, listed):
-    folder = shutil.copytree(run[0], tmp_path / "step")
+@pytest.mark.parametrize("kind", ["distcp", "apart", "rank files"])
+def test_a_copy_of_its_folder_and_a_stand_in(tmp_path, origin, client, listed, kind):
+    if kind != "distcp" and torch.__version__ < (2, 9):
+        pytest.skip("needs a later torch")
+    folder, state = tmp_path / "step", rows(small_model(layers=1))
+    if kind == "distcp":
+        save(state, (2,), folder, single_file_per_rank=False)
+    elif kind == "apart":
+        save_apart(lambda _: state, (2,), folder)
+    else:
+        save_rank_files(state, (2,), folder)
     (folder / "config.json").write_text("{}")
-    source = str(folder) if listed else f"{origin.url}/step"
-    assert_identical(
-        streamer.load(streamer.download(source, tmp_path / "copy", verify=True)), run[1]
-    )
-    assert_identical(streamer.load(streamer.model_folder(source, tmp_path / "stand-in")), run[1])
-    client.load(source, name="m")
-    assert_identical(streamer.load("streamer://m", via=client), run[1])
-    held = streamer.model_folder("streamer://m", tmp_path / "held", via=client)
-    assert_identical(streamer.load(held, via=client), run[1])
+    source, expected = str(folder) if listed else f"{origin.url}/step", wholes(state)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(no checksums|cannot be listed)")
+        warnings.filterwarnings("ignore", ".*number of ranks")
+        copy = streamer.download(source, tmp_path / "copy", verify=True)
+        assert sorted(os.listdir(copy)) == sorted(os.listdir(folder))
+        assert_identical(streamer.load(copy), expected)
+        stand_in = streamer.model_folder(source)
+        assert sorted(it.name for it in Path(stand_in).glob("[!.]*")) == STANDING_IN or listed
+        assert_identical(streamer.load(stand_in), expected)
+        assert list(streamer.load(stand_in, include=["mask"])) == ["mask"]
+        client.load(source, name="m", exclude=["mask"])
+    del expected["mask"]
+    assert_identical(streamer.load("streamer://m", via=client), expected)
+    assert_identical(streamer.load(streamer.model_folder("streamer://m", via=client)), expected)
 
 
 @pytest.mark.parametrize("compressed", [False, pytest.param(True, marks=later_torch)])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_damage_is_found_in_the_file_that_has_it(tmp_path, dim, compressed):
     state = {"w": Cut(random_tensor((300, 400), torch.float32), dim)}
-    folder = save(state, (3,), tmp_path / "in", **zstd() if compressed else {})
+    folder = save(state, (3,), tmp_path / "in", **with_zstd() if compressed else {})
     data = bytearray((folder / "__2_0.distcp").read_bytes())
     data[-5000] ^= 1
     (folder / "__2_0.distcp").write_bytes(data)

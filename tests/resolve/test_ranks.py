@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 import streamer
-from streamer.errors import FormatError, NotFoundError, StreamerError, StreamerWarning
+from streamer.errors import StreamerError, StreamerWarning
 from tests.rigs.tensors import assert_identical, write
 
 pytestmark = pytest.mark.filterwarnings(
@@ -40,46 +40,31 @@ def save_ranks(folder, *ranks):
 
 
 @needs_writer
-def test_pieces_are_refused_however_they_are_named(tmp_path, origin):
+def test_pieces_are_joined_however_they_are_named(tmp_path, origin):
     files = save_ranks(tmp_path, ("w", 0, 3), ("w", 3, 3))
-    for source in (tmp_path, files, *files, *(f"{origin.url}/{file.name}" for file in files)):
-        with pytest.raises(FormatError, match=r"pieces of tensors.*enable_consolidation=True"):
-            streamer.load(source)
+    urls = [f"{origin.url}/{file.name}" for file in files]
+    for source in (tmp_path, files, *files, origin.url, *urls):
+        with pytest.warns(StreamerWarning, match="whole only if 2 ranks saved it"):
+            assert_identical(streamer.load(source), {"w": WHOLE})
     files[1].unlink()
     with pytest.warns(StreamerWarning, match="whole only if one rank saved them"):
         streamer.load(tmp_path)
 
 
 @needs_writer
-def test_ranks_that_saved_whole_tensors_load(tmp_path):
+def test_ranks_that_saved_whole_tensors_load(tmp_path, origin):
     files = save_ranks(tmp_path, ("a", 0, 6), ("b", 0, 6))
-    assert_identical(streamer.load(files), {"a": WHOLE, "b": WHOLE})
+    for source in (files, tmp_path, origin.url):
+        assert_identical(streamer.load(source), {"a": WHOLE, "b": WHOLE})
     assert_identical(streamer.load(files[0]), {"a": WHOLE})
 
 
 @needs_writer
 @pytest.mark.parametrize("distributed", [False, True])
-def test_so_does_what_the_refusal_advises(tmp_path, distributed):
+def test_so_do_consolidated_files(tmp_path, distributed):
     options = {"save_distributed": distributed, "enable_consolidation": distributed}
     dcp.save({"w": WHOLE}, storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path), **options))
     assert_identical(streamer.load(tmp_path), {"w": WHOLE})
-
-
-def test_a_distributed_checkpoint(tmp_path, client):
-    folder, advice = tmp_path / "run", r"distributed checkpoint.*dcp_to_torch"
-    dcp.save({"w": WHOLE}, checkpoint_id=folder)
-    with pytest.raises(NotFoundError, match=advice):
-        streamer.load(folder)
-    torch.save({"iteration": 7}, folder / "common.pt")
-    for source in (folder, folder / ".metadata", folder / "__0_0.distcp"):
-        for call in (streamer.load, streamer.verify, client.load):
-            with pytest.raises(FormatError, match=advice):
-                call(str(source))
-    with pytest.raises(FormatError, match=advice):
-        streamer.convert(folder, tmp_path / "out.safetensors")
-    torch.save({"seed": WHOLE}, folder / "common.pt")
-    with pytest.warns(StreamerWarning, match=advice):
-        assert list(streamer.load(folder)) == ["seed"]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,10 @@ METADATA = ".metadata"
 DATA_SUFFIX = ".distcp"
 UNFINISHED_SUFFIX = ".tmp"
 """torch writes the metadata last, under this suffix, and then renames it."""
+FIRST_FILES = (METADATA, "__0.metadata", "shard-00001-model-00001-of-00001.safetensors")
+"""Each kind of checkpoint can be found from one of these."""
+RANKS_AHEAD = 4
+"""A rank that has only replicas writes no safetensors, so a search looks past this many."""
 
 _RANK_METADATA = r"__(0|[1-9][0-9]{0,8})\.metadata"
 _RANK_FILE = r"shard-([0-9]{5,9})-model-([0-9]{5})-of-([0-9]{5})\.safetensors"
@@ -65,15 +69,15 @@ def is_member(name: str) -> bool:
     return name.endswith(DATA_SUFFIX) or is_metadata(name) or rank_file(name) is not None
 
 
-def next_to(name: str, data: bytes) -> Iterator[str]:
-    """The files that may lie beside a member, for a copy of a folder that cannot be listed.
+def named_in(metadata: bytes) -> set[str]:
+    """The data files of a checkpoint, found without parsing its metadata."""
+    return {it.decode() for it in re.findall(rb"__[0-9]{1,9}_[0-9]{1,9}\.distcp", metadata)}
 
-    `data` is the file itself if it is metadata.
-    """
-    if is_metadata(name):
-        yield from (it.decode() for it in set(re.findall(rb"__[0-9]+_[0-9]+\.distcp", data)))
+
+def next_to(name: str) -> Iterator[str]:
+    """The files that may lie beside a rank's own, in a folder that cannot be listed."""
     if (rank := rank_of_metadata(name)) is not None:
         yield rank_metadata(rank + 1)
-    if file := rank_file(name):
-        for rank in range(max(1, file.rank - 1), file.rank + 2):
+    elif file := rank_file(name):
+        for rank in range(1, file.rank + 1 + RANKS_AHEAD)[-1 - 2 * RANKS_AHEAD :]:
             yield from (RankFile(rank, n + 1, file.files).name for n in range(file.files))
