@@ -1,8 +1,9 @@
 """Every call into transformers: choosing a model's class and config, and building it."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from inspect import getattr_static
 from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
@@ -25,6 +26,10 @@ _FOR_DEVICES = ("device_map", "max_memory", "offload_folder", "offload_buffers",
 # For any other attention or experts, transformers may fetch a kernel from the Hub.
 _BUILT_IN = (None, "eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
 _ASKING = ("use_kernels", "kernel_config", "allow_all_kernels")
+
+
+class MisfitError(Exception):
+    """A checkpoint lacks some of a model's weights, or has others."""
 
 
 class MetaDevice(str):
@@ -82,7 +87,9 @@ class ModelBuilder:
             arguments["device_map"] = {n: MetaDevice.standing_for(it) for n, it in devices.items()}
         # Nothing is allocated or read here, so these errors too come from the config's values.
         faults = (ArithmeticError, AssertionError, LookupError, RuntimeError)
-        with _building(self._allow_kernels), self._map_errors(*faults):
+        # Leave missing weights on `meta`. Another architecture's could fill the host's memory.
+        on_meta = self._replacing("_move_missing_keys_from_meta_to_device", lambda *_, **__: None)
+        with _building(self._allow_kernels), on_meta, self._map_errors(*faults):
             return self._call(state, arguments | {"use_kernels": False})
 
     def build(self, state: Mapping[str, object]) -> Built:
@@ -91,6 +98,37 @@ class ModelBuilder:
             arguments = arguments | {"use_kernels": arguments.get("kernel_config") is not None}
         with _building(self._allow_kernels, quiet=False), self._map_errors():
             return self._call(state, arguments)
+
+    @contextmanager
+    def fitting_exactly(self) -> Iterator[None]:
+        """Have `build` raise `MisfitError`, before it gives any missing weight memory."""
+
+        def check(model: Any, settings: Any, report: Any) -> Any:
+            missing = report.missing_and_mismatched() - model.all_tied_weights_keys.keys()
+            if missing or report.unexpected_keys or report.conversion_errors:
+                raise MisfitError
+            return finalize(model, settings, report)
+
+        with building:
+            hook = "_finalize_model_loading"
+            if (finalize := getattr(self.model_class, hook, None)) is None:
+                raise MisfitError
+            with self._replacing(hook, check):
+                yield
+
+    @contextmanager
+    def _replacing(self, name: str, ours: Callable[..., Any]) -> Iterator[None]:
+        """Replace a method of the model's class, for this thread alone. Hold `building`."""
+        theirs, thread = getattr(self.model_class, name, None), threading.current_thread()
+
+        def either(*arguments: Any, **keywords: Any) -> Any:
+            chosen: Any = ours if threading.current_thread() is thread else theirs
+            return chosen(*arguments, **keywords)
+
+        is_static = isinstance(getattr_static(self.model_class, name, None), staticmethod)
+        method: Any = staticmethod(either) if is_static else either
+        with patch.object(self.model_class, name, method, create=True):
+            yield
 
     def _call(self, state: Mapping[str, object], arguments: dict[str, Any]) -> Built:
         ours = {"config": self.config, "state_dict": state, "dtype": self.dtype}

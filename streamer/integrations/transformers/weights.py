@@ -1,6 +1,7 @@
 """Reading just the weights that transformers wants, as it wants them, and handing them over."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +11,8 @@ from streamer import Checkpoint, Inspection, Read, TensorInfo
 from streamer.errors import FormatError, quote_all
 
 from ..request import FLOATS, Request, warn, warn_of_unused
-from .builder import MetaDevice, ModelBuilder
+from .builder import Built, MetaDevice, MisfitError, ModelBuilder
+from .guessing import Tensors, is_wanted_as_stored, read_all, reading_ahead
 from .scales import is_scale, unapplied_scales, unscaled_weights
 
 _NEVER_QUANTISED = (torch.bool, torch.int64)  # Masks and counters.
@@ -24,17 +26,25 @@ def load_model(request: Request, may_cast: bool = True) -> Any:
     with request.open(dtype=cast) as checkpoint:
         info, file = checkpoint.info, checkpoint.info.files[0]
         _require_whole_model(builder, info)
-        reads, unused = _choose(builder, info, request)
-        if info.format == "resident" and cast and {read.dtype for read in reads} - {cast, None}:
-            # The daemon has narrowed layers that the model keeps in float32. Ask for them uncast.
-            checkpoint.close()
-            return load_model(request, may_cast=False)
-        tensors = dict(zip((read.name for read in reads), checkpoint.read(reads), strict=True))
-        try:
-            state = {n: _Loaded(tensors, n, checkpoint, builder.has_device_map) for n in tensors}
-            model, report = builder.build(state)
-        finally:
-            tensors.clear()  # So that a stored exception's traceback does not keep them alive.
+        builder.dtype = builder.dtype or builder.config.dtype or _first_dtype(info)
+        is_narrowed, built, unused = info.format == "resident" and cast, None, list[str]()
+        guess = not is_narrowed and is_wanted_as_stored(builder, info, request)
+        is_mapped = bool(request.options["mmap"] or request.options["via"])
+        if guess and is_mapped:  # Reading costs nothing, so try without a dry run.
+            tensors = read_all(checkpoint, list(map(Read, info.tensors)))
+            with suppress(MisfitError), builder.fitting_exactly():
+                built = _build(builder, checkpoint, tensors)
+            tensors.clear()
+        if built is None:
+            is_local = file.startswith("/") and info.format != "resident"
+            with reading_ahead(checkpoint, guess and is_local and not is_mapped) as read:
+                reads, unused = _choose(builder, info, request)
+                if is_narrowed and {it.dtype for it in reads} - {cast, None}:
+                    # The daemon has cast layers that the model keeps in float32.
+                    checkpoint.close()
+                    return load_model(request, may_cast=False)
+                built = _build(builder, checkpoint, read(reads))
+    model, report = built
     request.require_complete(file, model, report)
     if builder.quantised:
         missing = sorted(filter(is_scale, report["missing_keys"]))
@@ -53,6 +63,14 @@ def load_model(request: Request, may_cast: bool = True) -> Any:
     model.config.name_or_path = origin if is_on_hub else str(request.folder)
     request.place(model)
     return model
+
+
+def _build(builder: ModelBuilder, checkpoint: Checkpoint, tensors: Tensors) -> Built:
+    try:
+        state = {n: _Loaded(tensors, n, checkpoint, builder.has_device_map) for n in tensors}
+        return builder.build(state)
+    finally:
+        tensors.clear()  # So that a stored exception's traceback does not keep them alive.
 
 
 class _FolderName(str):
@@ -116,17 +134,18 @@ class _Loaded:
         return self._checkpoint.move(tensor, device, dtype)
 
 
+def _first_dtype(info: Inspection) -> torch.dtype:
+    """transformers sees a pickle's tensors in their order, and a safetensors file's by name."""
+    floats = [tensor for tensor in info.tensors.values() if tensor.dtype in FLOATS]
+    if not info.format.startswith("torch"):
+        floats.sort(key=lambda tensor: (tensor.file, tensor.name))
+    return floats[0].dtype if floats else torch.float32
+
+
 def _choose(
     builder: ModelBuilder, info: Inspection, request: Request
 ) -> tuple[list[Read], list[str]]:
     """What to read, and the names that the model has no place for."""
-    # As in transformers, the dtype is the caller's, the config's, or else the first tensor's. It
-    # sees a pickle's tensors in their order, and a safetensors file's by name.
-    floats = [tensor for tensor in info.tensors.values() if tensor.dtype in FLOATS]
-    if not info.format.startswith("torch"):
-        floats.sort(key=lambda tensor: (tensor.file, tensor.name))
-    first = floats[0].dtype if floats else torch.float32
-    builder.dtype = builder.dtype or builder.config.dtype or first
     devices = {}
     # Under a `device_map`, a transform and a quantiser that runs during the load get host tensors.
     needs_host = request.options["transform"] or builder.arguments.get("quantization_config")
