@@ -153,6 +153,7 @@ def test_ctrl_c_and_deadline_end_a_silent_load(checkpoint, origin):
             sent.append(os.kill(os.getpid(), signal.SIGINT))
 
     sent = []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     origin.hold_tensors()
     url = f"{origin.url}/{checkpoint.name}"
     with nothing_left(checkpoint):

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import xxhash
 import zstandard
+
+from streamer.formats.safetensors import checksums
 
 Bytes = npt.NDArray[np.uint8]
 Buffer = bytes | bytearray | memoryview
@@ -25,7 +26,7 @@ class Kind(IntEnum):
 
 
 def digest(data: Buffer | Bytes) -> bytes:
-    hasher = xxhash.xxh3_128()
+    hasher = checksums.hasher()
     # Unlike the one-shot functions, `update` releases the GIL in every release of xxhash.
     hasher.update(data.data if isinstance(data, np.ndarray) else data)
     return hasher.digest()

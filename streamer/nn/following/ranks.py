@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import xxhash
+from hashlib import sha256
 
 from streamer.distributed.group import Collectives, Group
 from streamer.errors import SourceError, StreamerError, error_for
@@ -28,7 +27,7 @@ class Agreement:
         """
         vote = 0
         if mine and not failure:
-            vote = 1 + (xxhash.xxh64_intdigest(mine.key.encode(errors="replace")) >> 2)
+            vote = 1 + int.from_bytes(sha256(mine.key.encode(errors="replace")).digest()[:7])
         with self._exchanging():
             if set(self._collectives.gather_numbers(vote)) == {vote} and vote:
                 return True, None
