@@ -59,7 +59,7 @@ def main() -> str | None:
     )
     with tempfile.TemporaryDirectory() as folder:
         roots = [ROOT, check_out(asked.commit, Path(folder))]
-        for key in asked.rows or [key for key in ROWS if key != "gpu"]:
+        for key in asked.rows or [key for key in ROWS if key not in ("gpu", "reserve")]:
             new, old = compare(key, roots, asked.rounds, asked.data)
             if left_out := new["left_out"] | old["left_out"]:
                 return f"error: these did not load: {left_out}"

@@ -62,6 +62,17 @@ def dense(folder: Path = DEFAULT_FOLDER, layers: int = 16) -> Path:
     return random_checkpoint(folder / f"{name}.safetensors", dense_shapes(layers))
 
 
+def dense_model(folder: Path = DEFAULT_FOLDER) -> Path:
+    """Dense's file in a folder of its own, with Llama-3.2-1B's config."""
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+    config |= {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64}
+    config |= {"vocab_size": 128256, "tie_word_embeddings": True}
+    file, original = folder / "llama/model.safetensors", dense(folder)
+    _once(file.with_name("config.json"), lambda to: to.write_text(json.dumps(config)))
+    return _once(file, lambda to: to.hardlink_to(original))
+
+
 def many(folder: Path = DEFAULT_FOLDER, count: int = 46_080) -> Path:
     return random_checkpoint(folder / f"many-{count}.safetensors", many_shapes(count))
 

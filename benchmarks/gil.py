@@ -1,45 +1,100 @@
-"""How much of a remote load holds the GIL: `python -m benchmarks.gil [FOLDER]`.
+"""The CPU time in which a remote load holds the GIL: `python -m benchmarks.gil`.
 
-py-spy samples a process that loads Dense again and again. It needs the right to trace a child.
+A timer that counts CPU time interrupts whichever thread is running, and a handler in C notes
+whether that thread holds the GIL. So a holder that is only waiting for a core is not counted. It
+needs `cc`.
 """
 
-import re
+import argparse
+import ctypes
+import hashlib
+import signal
+import statistics
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
+from safetensors.torch import load_file
+
+import streamer
+
 from .checkpoints import DEFAULT_FOLDER, dense
+from .fingerprint import fingerprint
 from .rig import Rig
 
-RATE, SECONDS = 200, 8
-LOADING = """
-import sys, streamer
-while True:
-    seen = []
-    streamer.load(sys.argv[1], progress=seen.append)
-    print(seen[-1].gbps, flush=True)
+GOAL_MS = 40
+_INTERVAL = 0.004  # No shorter than the kernel's tick, or signals would be lost.
+_HANDLER = """
+#include <signal.h>
+int PyGILState_Check(void);
+_Atomic long held;
+static void sample(int number) { held += PyGILState_Check(); }
+void install(void) {
+    struct sigaction action = {.sa_handler = sample, .sa_flags = SA_RESTART};
+    sigaction(SIGPROF, &action, 0);
+}
 """
 
 
-def sample(url: str) -> tuple[float, float]:
-    """The share of the time in which some thread held the GIL, and the median GB/s."""
-    command = [sys.executable, "-c", LOADING, url]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as loading:
+class Sampler:
+    def __init__(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", path := f"{folder}/gil.so"]
+            subprocess.run(command, input=_HANDLER, text=True, check=True)
+            library = ctypes.CDLL(path)
+        library.install()
+        self._held = ctypes.c_long.in_dll(library, "held")
+
+    def measure(self, call: Callable[[], object]) -> tuple[float, float, object]:
+        """The CPU seconds with the GIL, all the CPU seconds, and the call's result."""
+        self._held.value, started = 0, time.process_time()
+        signal.setitimer(signal.ITIMER_PROF, _INTERVAL, _INTERVAL)
         try:
-            loading.stdout.readline()
-            spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--idle"]
-            spy += ["--nonblocking", "--format=raw", "--output=/dev/null", f"--pid={loading.pid}"]
-            spy += [f"--rate={RATE}", f"--duration={SECONDS}"]
-            report = subprocess.run(spy, capture_output=True, text=True, check=True).stdout
+            result = call()
         finally:
-            loading.kill()
-        rates = sorted(map(float, loading.stdout))
-    held, unreadable = map(int, re.search(r"Samples: (\d+) Errors: (\d+)", report).groups())
-    return held / (RATE * SECONDS - unreadable), rates[len(rates) // 2]
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        return self._held.value * _INTERVAL, time.process_time() - started, result
+
+
+def calibrate(sampler: Sampler) -> None:
+    """Check it on one call that keeps the GIL, and on one that releases it."""
+    data = bytes(1 << 29)
+    for call, least, most in (
+        (lambda: sum(range(30_000_000)), 0.85, 1.15),
+        (lambda: hashlib.sha256(data), 0, 0.05),
+    ):
+        held, cpu, _ = sampler.measure(call)
+        assert least <= held / cpu <= most, f"the sampler counts {held:.2f} s of {cpu:.2f} s"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--data", type=Path, default=DEFAULT_FOLDER)
+    asked = parser.parse_args()
+    calibrate(sampler := Sampler())
+    file, means = dense(asked.data), {}
+    expected, gigabytes = fingerprint(load_file(file)), file.stat().st_size / 1e9
+    print("| Transport | With the GIL, ms/GB | Range | All CPU time, ms/GB |")
+    print("| --- | ---: | ---: | ---: |")
+    with Rig(asked.data) as rig:
+        for name, server in (("HTTP", rig.nginx.url), ("HTTPS", rig.nginx.tls_url)):
+            url, figures = f"{server}/models/{file.name}", []
+            streamer.load(url, include=["model.norm.weight"])  # So that no import is counted.
+            for _ in range(asked.rounds):
+                *seconds, tensors = sampler.measure(lambda url=url: streamer.load(url))
+                assert fingerprint(tensors) == expected, "it gave wrong bytes"
+                figures.append([1000 * it / gigabytes for it in seconds])
+                del tensors
+            held, cpu = zip(*figures, strict=True)
+            means[name], spread = statistics.mean(held), f"{min(held):.0f} to {max(held):.0f}"
+            print(f"| {name} | {means[name]:.0f} | {spread} | {statistics.mean(cpu):.0f} |")
+    print(f"\nThe goal for HTTPS is at most {GOAL_MS} ms with the GIL for each GB.")
+    return int(means["HTTPS"] > GOAL_MS)
 
 
 if __name__ == "__main__":
-    with Rig(Path(sys.argv[1]) if sys.argv[1:] else DEFAULT_FOLDER) as rig:
-        for url in (rig.nginx.url, rig.nginx.tls_url):
-            share, gbps = sample(f"{url}/models/{dense(rig.data).name}")
-            print(f"{url.partition(':')[0]}: {share:.0%} of the time, at {gbps:.2f} GB/s")
+    sys.exit(main())

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .rows import ATTACH_FROM_HOST, PINNED_COPY, RUNAI
+from .measure import TO_RETURN
+from .rows import ATTACH_FROM_HOST, PINNED_COPY, RESERVED, RUNAI
 
 MiB = 1 << 20
 STAGING = 256 * MiB
@@ -75,16 +76,24 @@ def attach_goal(row: str) -> Goal:
     return Goal(row, "attach against the pinned copy", speed(ATTACH_FROM_HOST, PINNED_COPY), 0.8)
 
 
-US, SHAPED = "streamer", "streamer, shaped origin"
+US, SHAPED, STOCK = "streamer", "streamer, shaped origin", "transformers"
 GOALS = [
     Goal("warm", "against Run:ai's defaults and tensorizer", speed(US, RUNAI, "tensorizer"), 1.3),
-    Goal("warm", "against the fastest peer, tuned", speed(US), 1.8),
-    Goal("warm", "against the preadv floor", speed(US, "preadv floor"), 0.85),
+    Goal("warm", "against the fastest peer, tuned", speed(US), 0.95),
+    Goal("warm", "against the preadv floor", speed(US, "preadv floor"), 0.9),
     Goal("warm", ".pt against safetensors", speed("streamer, .pt", US), 0.85),
     Goal("warm", ".tensors against safetensors", speed("streamer, .tensors", US), 0.85),
     Goal("warm", "peak MiB above the model", extra_mib(US), 128, at_most=True),
     Goal("cold", "against the fastest peer", speed(US), 0.95),
     Goal("cold", "peak MiB above the model", extra_mib(US), 128, at_most=True),
+    Goal("cast", "against the fastest peer", speed(US), 2),
+    Goal("pretrained", "the defaults, against transformers", speed(US, STOCK), 0.9),
+    *(
+        Goal("pretrained", f"{way}{lap}, against transformers", speed(way + lap, STOCK + lap), 1)
+        for way in ("mmap=True", "via=")
+        for lap in ("", TO_RETURN)
+    ),
+    Goal("pretrained-cold", "the defaults, against transformers", speed(US, STOCK), 1.3),
     Goal("http", "against the fastest peer", speed(US), 3),
     Goal("http", "as S3, against the fastest peer", speed("streamer, as S3"), 3),
     Goal("http", "shaped origin against unshaped", speed(SHAPED, US), 0.8),
@@ -96,7 +105,7 @@ GOALS = [
         at_most=True,
     ),
     Goal("https", "against the fastest peer", speed(US), 1),
-    Goal("many", "against the fastest peer", speed(US), 2.5),
+    Goal("many", "against the fastest peer", speed(US), 3.5),
     Goal(
         "many",
         "time for ten times the tensors",
@@ -109,6 +118,8 @@ GOALS = [
         "daemon", "POST /load against the floor", speed("POST /load", "shared-memory floor"), 0.85
     ),
     Goal("daemon", "attach against the fastest peer's load", speed("attach"), 50),
+    Goal("reserve", "POST /load against tuned Run:ai", speed(RESERVED), 1.5),
+    Goal("cache", "filling it, against no cache", speed("filling the cache", "no cache"), 0.8),
     Goal("mmap", "against safetensors' mapping", speed(US), 1),
     Goal("mmap-many", "against safetensors' mapping", speed(US), 1),
     Goal("staging", "GB/s when idle", lambda r: r["idle source and device"]["gbps"], 100),

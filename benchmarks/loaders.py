@@ -1,12 +1,16 @@
 """The contenders. Each does its imports and set-up, then returns the function that is timed."""
 
+import json
 import mmap
 import os
 import pkgutil
+import tempfile
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import import_module
+from urllib.request import urlopen
 
 import numpy as np
 import torch
@@ -22,6 +26,45 @@ def ours(source, device="cpu", config=None, **options):
     warnings.simplefilter("error", streamer.StreamerWarning)
     load, config = streamer.load, streamer.Config(**config or {})
     return lambda: load(source, device=device, config=config, **options)
+
+
+def cached(source, folder, full=False, readers=None):
+    """Load through a disk cache, which is empty unless it is to be `full`."""
+    cache = tempfile.TemporaryDirectory(dir=folder)
+    load = ours(source, config={"cache_dir": cache.name, "readers": readers})
+    if full:
+        load()
+
+    def run():
+        tensors = load()
+        return lambda: cache.cleanup() or tensors
+
+    return run
+
+
+def pretrained(source, by="streamer", url=None, **options):
+    """Time a model to its first token, and note when `from_pretrained` returned."""
+    from transformers import LlamaForCausalLM
+
+    import streamer
+
+    _import_everything("cpu")
+    for name in ("pretrained", "transformers.weights"):
+        import_module(f"streamer.integrations.{name}")
+    if url:
+        options["via"] = streamer.Client(url)
+        options["via"].load(source, device="cpu")
+    load = streamer.from_pretrained if by == "streamer" else LlamaForCausalLM.from_pretrained
+    prompt = torch.tensor([[1]])
+
+    def run():
+        model = load(source, **options)
+        run.lap = time.perf_counter()
+        with torch.inference_mode():
+            model(prompt)
+        return lambda: dict(model.named_parameters())
+
+    return run
 
 
 def load_into(source, device):
@@ -80,8 +123,19 @@ def _consumer(use, source, device):
     return lambda pairs: {name: parameters[name].copy_(tensor) for name, tensor in pairs}
 
 
-def daemon_load(source, url, device="cpu"):
+def daemon_load(source, url, device="cpu", reserve=0):
     import streamer
+
+    def reserved():
+        with urlopen(f"{url}/memory") as reply:
+            return json.load(reply)["host"].get("reserve", 0)
+
+    def wait_for_reserve():  # Afterwards too, so that its refill is in no other trial.
+        while reserved() < reserve:
+            time.sleep(0.02)
+
+    _import_everything(device)
+    wait_for_reserve()
 
     def run():
         streamer.Client(url).load(source, name="timed", device=device)
@@ -90,6 +144,7 @@ def daemon_load(source, url, device="cpu"):
     def attach_and_unload(client):
         tensors = client.attach("timed")
         client.unload("timed", force=True)
+        wait_for_reserve()
         return tensors
 
     return run

@@ -19,6 +19,7 @@ from .fingerprint import fingerprint
 from .launcher import Launcher
 
 NO_TIME = "no time was left"
+TO_RETURN = ", to the return"
 _PACKAGES = {
     "runai": "runai_model_streamer",
     "tensorizer": "tensorizer",
@@ -111,6 +112,10 @@ class RowResults:
         for it in self.row.contenders:
             if it.label not in left_out and self._first[it.label]:
                 results[it.label] = _summary(it, self._first[it.label])
+                if laps := [t for t in self._first[it.label] if "lap_seconds" in t]:
+                    lap = _summary(it, [t | {"seconds": t["lap_seconds"]} for t in laps])
+                    unknown = {"cpu_seconds_per_gb": None, "peak_bytes": None}
+                    results[f"{it.label}{TO_RETURN}"] = lap | unknown
                 if second := self._second[it.label]:
                     # The high-water mark is the whole process's, so it says nothing of this load.
                     results[it.label]["second_load"] = _summary(it, second) | {"peak_bytes": None}
@@ -131,7 +136,7 @@ class RowResults:
 
 def measure(row: Row, rounds: int) -> dict:
     results = RowResults(row)
-    with Launcher() as launcher:
+    with Launcher(2) as launcher:
         for contender in row.contenders * rounds:
             if contender.label not in results.left_out:
                 results.run_trial(contender, launcher)

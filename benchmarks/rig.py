@@ -52,8 +52,8 @@ class Rig(ExitStack):
         processes.wait_until(lambda: _listens(url))
         return url
 
-    def daemon(self) -> str:
-        return self.enter_context(processes.start_daemon(self._scratch, cwd=self.root)).url
+    def daemon(self, *flags: str) -> str:
+        return self.enter_context(processes.start_daemon(self._scratch, *flags, cwd=self.root)).url
 
 
 def _make_certificate(folder: Path) -> Path:

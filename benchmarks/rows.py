@@ -3,12 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from .checkpoints import as_tensorizer, as_torch, dense, many, sparse
+import torch
+
+from .checkpoints import as_tensorizer, as_torch, dense, dense_model, many, sparse
 from .measure import Contender, Row, installed
 from .rig import Rig
 
 RUNAI = "Run:ai"
 RUNAI_BUFFERED = "Run:ai, buffered reads"
+RESERVED = "POST /load, with --reserve"
+_RESERVE_BYTES = 2400 << 20
 PINNED_COPY = "pinned copy"
 ATTACH_FROM_HOST = "attach from host memory"
 GPU = "cuda:0"
@@ -63,6 +67,47 @@ def cold(rig: Rig) -> Row:
     return Row("Dense, cold", [ours(file), tensorizer_peer(file), *local_peers(file)], warm=False)
 
 
+def cast(rig: Rig) -> Row:
+    file = dense(rig.data)
+    contenders = [
+        ours(file, dtype="float16"),
+        peer(file, "safetensors", "safetensors", use="cast"),
+        peer(file, RUNAI_BUFFERED, "runai", fs_strategy="sync_buffered", use="cast"),
+        peer(file, "fastsafetensors", "fastsafetensors", use="cast"),
+        peer(tensorizer_file(file), "tensorizer", "tensorizer", use="cast"),
+    ]
+    return Row("Dense cast to float16, page cache warm", contenders, dtype=torch.float16)
+
+
+def _pretrained(rig: Rig, **ways: dict) -> list[Contender]:
+    file = dense_model(rig.data)
+    contenders = [peer(file, "transformers", "pretrained", file.parent, by="transformers")]
+    return contenders + [ours(file, k, file.parent, "pretrained", **it) for k, it in ways.items()]
+
+
+def pretrained(rig: Rig) -> Row:
+    ways = {"streamer": {}, "mmap=True": {"mmap": True}, "via=": {"url": rig.daemon()}}
+    return Row("from_pretrained to the first token, page cache warm", _pretrained(rig, **ways))
+
+
+def pretrained_cold(rig: Rig) -> Row:
+    return Row("from_pretrained to the first token, cold", _pretrained(rig, streamer={}), False)
+
+
+def cache(rig: Rig) -> Row:
+    file = dense(rig.data)
+    fast, slow = f"{rig.nginx.url}/models/{file.name}", f"{rig.shaped}/{file.name}"
+    caching = {"loader": "cached", "folder": str(rig.data)}
+    contenders = [
+        ours(file, "no cache", fast),
+        ours(file, "filling the cache", fast, **caching),
+        ours(file, "from the cache", fast, **caching, full=True),
+        ours(file, "1 GB/s, no cache", slow, config={"readers": 12}),
+        ours(file, "1 GB/s, filling the cache", slow, **caching, readers=12),
+    ]
+    return Row("Dense through the disk cache", contenders)
+
+
 def _remote(rig: Rig, url: str) -> list[Contender]:
     file = dense(rig.data)
     other, s3 = tensorizer_file(file), f"s3://models/{file.name}"
@@ -104,6 +149,15 @@ def daemon(rig: Rig) -> Row:
         peer(file, RUNAI_BUFFERED, "runai", fs_strategy="sync_buffered"),
     ]
     return Row("Dense through the daemon", contenders)
+
+
+def reserve(rig: Rig) -> Row:
+    file, url = dense(rig.data), rig.daemon("--reserve", str(_RESERVE_BYTES))
+    contenders = [
+        ours(file, RESERVED, loader="daemon_load", url=url, reserve=_RESERVE_BYTES),
+        peer(file, RUNAI_BUFFERED, "runai", fs_strategy="sync_buffered"),
+    ]
+    return Row("Dense through a daemon with a reserve", contenders)
 
 
 def mapped(rig: Rig) -> Row:
@@ -180,10 +234,15 @@ def gpu(rig: Rig) -> Row:
 ROWS = {
     "warm": warm,
     "cold": cold,
+    "cast": cast,
+    "pretrained": pretrained,
+    "pretrained-cold": pretrained_cold,
     "http": http,
     "https": https,
     "many": many_tensors,
     "daemon": daemon,
+    "reserve": reserve,
+    "cache": cache,
     "mmap": mapped,
     "mmap-many": mapped_many,
     "staging": staging,

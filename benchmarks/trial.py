@@ -49,6 +49,8 @@ def timed(run, on_gpu: bool) -> tuple[dict, dict[str, torch.Tensor]]:
         "peak_bytes": memory("VmHWM") - before,
         "timed_imports": len(set(sys.modules) - modules),
     }
+    if hasattr(run, "lap"):
+        figures["lap_seconds"] = run.lap - started
     # A function defers what must not be timed. A number counts bytes that went nowhere.
     result = result() if callable(result) else result
     if isinstance(result, int):
