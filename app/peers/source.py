@@ -91,7 +91,7 @@ class Link:
         with map_errors(_map_error, *NETWORK_ERRORS), ExitStack() as on_failure:
             http, is_new = self._connection()
             on_failure.callback(http.close)
-            with job.on_cancel(lambda: http.sock and interrupt(http.sock)):
+            with job.on_cancel(lambda: interrupt(http.sock) if http.sock else None):
                 for is_last in (is_new, True):
                     try:
                         http.request("GET", http.prefix + path, headers=headers)

@@ -1,5 +1,6 @@
 """The HTTP API."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Annotated
@@ -100,7 +101,7 @@ def _add_model_routes(app: FastAPI, services: Services) -> None:
         attaching: Annotated[bool, _ATTACHING] = False,
     ) -> JsonReply:
         """Make a model resident: 200 once it is ready, or 202 early with `"wait": false`."""
-        request = await _as_allowed(request, view.rights)
+        request = await _as_allowed(request, view.rights, services.loader.allow)
         if not request.follow:
             alias = await services.loader.start(
                 request, None, reuse, intent=Intent(attaching=attaching)
@@ -142,7 +143,9 @@ def _add_model_routes(app: FastAPI, services: Services) -> None:
         return {"id": alias.model.id, "name": alias.name} if alias else {"id": None, "name": name}
 
 
-async def _as_allowed(request: LoadRequest, rights: Rights) -> LoadRequest:
+async def _as_allowed(
+    request: LoadRequest, rights: Rights, allow: Sequence[str] | None
+) -> LoadRequest:
     """The request within a scoped token's names and sources."""
     if rights.reach is None:
         return request
@@ -150,7 +153,7 @@ async def _as_allowed(request: LoadRequest, rights: Rights) -> LoadRequest:
         rights.require(Level.ADMIN, "pin")
     if request.refresh:  # It moves every name of those files, whoever has them.
         rights.require(Level.DAEMON, "refresh")
-    name, guard = request.name and rights.own_name(request.name), AllowGuard((), rights.reach)
+    name, guard = request.name and rights.own_name(request.name), AllowGuard(allow, rights.reach)
     # Refuse now, since the loader's first answers depend on whether it holds the source.
     await off_loop(lambda: list(map(guard.check_source, request.sources)))
     return request.model_copy(update={"name": name}).within(rights.reach)

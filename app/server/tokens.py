@@ -52,11 +52,13 @@ class Keyring:
     """Tokens are looked up by digest, so that the time of a lookup tells nothing of them."""
 
     def __init__(self, settings: Settings) -> None:
-        self._own = self._scoped = None
+        self._own: Renewed[list[str]] | None = None
+        self._scoped: Renewed[dict[bytes, Rights]] | None = None
         if path := settings.token_file:
             # A pipe, as from `<(command)`, can be read only once.
-            read = partial(_read_own, path) if path.is_file() else list
-            self._own = Renewed("token", partial(read, settings.tokens))
+            first = settings.tokens
+            read = partial(_read_own, path, first) if path.is_file() else first.copy
+            self._own = Renewed("token", read)
         if settings.tokens_file:
             self._scoped = Renewed("tokens", partial(read_scoped, settings.tokens_file))
         self.files: list[Renewed[Any]] = [it for it in (self._own, self._scoped) if it]

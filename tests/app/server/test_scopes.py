@@ -13,17 +13,18 @@ import pytest
 import torch
 
 import streamer
-from streamer_app.schema import Reach
+from streamer_app.schema import LoadRequest, Reach
 from streamer_app.server.rights import Level, Rights
-from streamer_app.server.routes import make_app
+from streamer_app.server.routes import _as_allowed, make_app
 from streamer_app.server.rules import RULES, apply_rule
 from streamer_app.server.services import build_services
 from streamer_app.server.settings import read_settings
 from streamer_app.server.tokens import Keyring
 from streamer_app.server.view import View
-from tests.rigs.credentials import ask, attaching, mount, new_token, tokens_json
+from tests.rigs.credentials import ask, asking, attaching, mount, new_token, tokens_json
 from tests.rigs.daemons import config_of, files_of, write_model
 from tests.rigs.origin import start_origin
+from tests.rigs.policies import Policy, assert_holds, policy_at
 from tests.rigs.processes import ROOT, start_daemon, wait_until
 from tests.rigs.tensors import assert_identical
 
@@ -269,6 +270,44 @@ def test_a_model_that_another_team_loaded_first_is_shared_and_tells_nothing(node
             status, refusal = node.ask("red-load", "DELETE", "/models/red/m")
             assert status == 409 and "has 1 attached" in refusal["message"]
     assert files_of(red, first.id) == config_of(4)
+
+
+def test_a_load_that_two_teams_share_goes_on_when_the_first_gives_it_up(node):
+    red, blue = node.clients["red-load"], node.clients["blue-load"]
+    source, origin = f"{node.origin.url}/shared/two", node.origin
+    origin.hold_tensors()
+    first = blue.load(source, name="blue/m", wait=False)
+    assert node.ask("red-load", "GET", f"/models/{first.id}/events")[0] == 404
+    assert red.load(source, name="red/m", wait=False).id == first.id
+    with asking(node.url, TOKENS["red-attach"], "GET", f"/models/{first.id}/events") as events:
+        lines = [events.readline()]
+        blue.load(source, name="blue/later", wait=False)
+        with attaching(node.socket, TOKENS["red-attach"], first.id, early=True) as frame:
+            assert frame["loading"]
+            blue.unload(first.id)
+        origin.gate.set()
+        lines += events.read().split()
+    origin.meddle = lambda answer: None
+    assert b'"loading"' in lines[0] and b'"ready",' in lines and b"blue" not in b"".join(lines)
+    assert_identical(red.attach("red/m"), node.tensors["shared/two"])
+
+
+def test_a_model_follows_a_channel_through_the_daemon(node):
+    model, channel = Policy(), node.folder / "red/policy"
+    with streamer.Publisher(channel) as publisher:
+        publisher.publish(policy_at(1).state_dict())
+    with streamer.follow(model, channel, via=node.clients["red-load"]):
+        assert_holds(model, 1)
+        assert [it.version for it in node.clients["red-load"].models()] == [1]
+        assert node.clients["blue-load"].models() == []
+
+
+async def test_a_source_that_only_allow_can_open_is_open_to_a_token_that_lists_it():
+    request = LoadRequest(source="sftp://localhost/red/m")
+    rights = Rights(Level.LOAD, (), Reach("red", ("sftp://localhost/red",)))
+    assert (await _as_allowed(request, rights, ["sftp://localhost"])).reach == rights.reach
+    with pytest.raises(streamer.NotAllowedError, match="--allow"):
+        await _as_allowed(request, rights, [])
 
 
 def test_a_refresh_by_the_operator_names_no_other_team(node):

@@ -11,6 +11,7 @@ import torch
 
 import streamer
 from tests.conftest import missing, require_program
+from tests.rigs.credentials import tokens_json
 from tests.rigs.daemons import MiB, holder
 from tests.rigs.processes import start_daemon, wait_until
 from tests.rigs.tensors import write
@@ -101,9 +102,19 @@ def test_a_gpu_s_memory(page, daemon):
 def test_a_token_and_a_daemon_that_stops(page, tmp_path, checkpoint):
     token = "a-token-that-is-long-enough-to-pass"
     (tmp_path / "token").write_text(token)
-    with start_daemon(tmp_path, "--token-file", tmp_path / "token") as daemon:
-        streamer.Client(daemon.url, token=token).load(checkpoint, name="private")
+    team = {"label": "team", "token": token[::-1], "scope": "attach", "names": ["ours"]}
+    (tmp_path / "tokens.json").write_text(tokens_json(team))
+    flags = "--token-file", tmp_path / "token", "--tokens-file", tmp_path / "tokens.json"
+    with start_daemon(tmp_path, *flags) as daemon:
+        for name in ("private", "ours"):
+            streamer.Client(daemon.url, token=token).load(checkpoint, name=name)
         page.goto(daemon.url)
+        page.fill("#token", team["token"])
+        page.click("button")
+        shows(page, ".name", "ours")
+        assert "private" not in page.content()
+        page.evaluate("sessionStorage.clear()")
+        page.reload()
         for typed, answer in (("wrong", "refused that token"), (token, "Live")):
             assert "private" not in page.inner_text("body")
             page.fill("#token", typed)

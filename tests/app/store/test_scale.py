@@ -11,6 +11,8 @@ from functools import partial
 from streamer.devices import HOST
 from streamer.resident.segments import FileSegment
 from streamer_app.server import events
+from streamer_app.server.rights import ALL_RIGHTS
+from streamer_app.server.view import View
 from streamer_app.store import state
 from streamer_app.store.budget import Allocation, MemoryBudget
 from streamer_app.store.evictor import Evictor
@@ -90,7 +92,7 @@ async def test_1000_watchers_share_each_status_and_take_turns(monkeypatch):
     lines, began = [], time.monotonic()
 
     async def watch():
-        async for line in feed.follow(alias, "m"):
+        async for line in feed.follow(View(registry, ALL_RIGHTS), alias, "m"):
             lines.append(line)
         return json.loads(line.removeprefix(b"data:"))["state"]
 
