@@ -9,6 +9,7 @@ from streamer.errors import (
 )
 from streamer.formats.index import Index
 from streamer.protocol.client import DaemonClient
+from streamer.protocol.http_client import socket_in
 from streamer.spec import LoadSpec
 
 from .discover import discover
@@ -69,7 +70,9 @@ async def _attach(
     if model in stand_in.attached:
         return stand_in.attached[model]
     try:
-        if holder.url:
+        if holder.url and (path := socket_in(holder.url)):
+            stand_in.job.guard.check_path(path)
+        elif holder.url:
             stand_in.job.guard.check_url(holder.url, holder.url)
         if holder.socket:
             stand_in.job.guard.check_path(holder.socket)
