@@ -655,6 +655,7 @@ def test_two_ranks_under_streamer_run(tmp_path, origin):
     """See `two_ranks.py`, which reads each copy once."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 2048}
     models.dense(tmp_path / "dense", tie_word_embeddings=True, **sizes)
+    models.dense(tmp_path / "own_head", **sizes)
     models.moe(tmp_path / "moe", **sizes)
     copies = {"run": "dense", "tensor": "dense", "pipeline": "dense", "experts": "moe"}
     copies |= {f"{name}-whole": kind for name, kind in copies.items() if name != "run"}

@@ -36,12 +36,16 @@ def by_tensors(stand_in, root, url):
         parameter.data.zero_()
     engine.reload(config, model, f"{url}/reload/")
     assert_identical(parameters(model), expected)
+    with pytest.raises(streamer.FormatError, match="of its own"):
+        ours(root / "dense", *TENSOR, source=str(root / "own_head"))
     with_and_without_a_plan("tensor", root / "dense", url, TENSOR)
     with_and_without_a_plan("experts", root / "moe", url, [*TENSOR, "--enable-expert-parallel"])
 
 
 def by_stages(_, root, url):
     with_and_without_a_plan("pipeline", root / "dense", url, PIPELINE)
+    with pytest.raises(streamer.FormatError, match="of its own"):  # Only the last stage reads it.
+        ours(root / "dense", *PIPELINE, source=str(root / "own_head"))
     # Only the last stage needs this tensor, and the first must stop too.
     whole, last = weights_of(root / "dense"), "model.norm.weight"
     partial = {name: it for name, it in whole.items() if name != last}

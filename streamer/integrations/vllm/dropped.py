@@ -24,14 +24,17 @@ def require_none_dropped(
     model: torch.nn.Module,
     metas: Mapping[str, Any],
     read: Callable[[list[streamer.Read]], list[torch.Tensor]],
+    device: torch.device,
 ) -> None:
     """A bias of zeros may go, and so may a copy of a tied head. Every rank reads once."""
     biases, tied = list(_homeless_biases(model, metas)), _tied_pair(model, metas)
     rows = metas[tied[0]].shape[0] if tied else 0
     # New tokens come last, and are often all that a fine-tune changes in the head.
     starts = [0, rows // 2, max(0, rows - _SAMPLE_ROWS)]
-    samples = [(it, (slice(at, min(rows, at + _SAMPLE_ROWS)),)) for at in starts for it in tied]
-    found = read([streamer.Read(*it, device="cpu") for it in [*samples, *((n,) for n in biases)]])
+    spans = [slice(at, min(rows, at + _SAMPLE_ROWS)) for at in starts]
+    samples = [streamer.Read(it, (span,), device=device) for span in spans for it in tied]
+    wanted = [*samples, *(streamer.Read(it, device=device) for it in biases)]
+    found = [it.cpu() for it in read(wanted)]
     pairs, values = found[: len(samples)], found[len(samples) :]
     if not all(map(torch.equal, pairs[::2], pairs[1::2])):
         raise FormatError(

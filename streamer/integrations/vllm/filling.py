@@ -92,7 +92,7 @@ class Filler:
         self._check_headers(model, weights)
         if self.strict:
             ranks.gather(None)  # A rank that has failed would not come to the read.
-            require_none_dropped(weights.name, model, weights.metas, weights.read)
+            require_none_dropped(weights.name, model, weights.metas, weights.read, self.device)
 
     def _check_headers(self, model: Any, weights: Weights) -> None:
         if self._beyond_repair:
