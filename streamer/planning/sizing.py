@@ -113,8 +113,10 @@ def _local_readers(blocks: Collection[Block], sources: set[Source], cores: int) 
     # Copying from the page cache waits for nothing, so a deep queue only gets in the way.
     # Making a tiny tensor takes longer than copying it, so the thread that does so needs a core.
     tiny = sum(b.nbytes for b in blocks) < _TINY_BYTES * sum(len(b.slots) for b in blocks)
-    # Pinned buffers take no page faults, so a second reader on a core would only wait for the GIL.
-    per_core = 2 if any(block.device.is_host for block in blocks) else 1
+    # A second reader on a core would only wait for the GIL, unless page faults take most of the
+    # time. Pinned buffers take none.
+    on_host = any(block.device.is_host for block in blocks)
+    per_core = 2 if on_host and not any(source.computed for source in sources) else 1
     return min(_LOCAL_READERS, max(1, cores - 1) if tiny else per_core * cores)
 
 

@@ -71,6 +71,8 @@ class Source(ABC):
     """Read with more concurrency, and kept in the disk cache if it has a `version`."""
     sequential: bool = False
     """Reaching an offset costs as much as reading up to it, so plan a single pass."""
+    computed: bool = False
+    """Its readers run Python between short copies, and wait for no store."""
     sha256: bytes | None = None
     """The whole file's digest, where its store publishes one."""
     on_read: Callable[[int, bytes], None] | None = None

@@ -80,6 +80,7 @@ class VersionSource(Source):
         carriers = bases | parts if 10 * patched > self.size else bases
         self.remote = any(source.remote for source in carriers)
         self.cached = None if self.remote or any(it.cached is False for it in bases) else True
+        self.computed = bool(deltas) and not any(source.remote for source in bases | parts)
 
     def reader(self, offset: int, nbytes: int) -> Reader:
         return _VersionReader(self, offset, offset + nbytes)
