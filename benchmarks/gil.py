@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -72,7 +73,7 @@ def calibrate(sampler: Sampler) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--data", type=Path, default=DEFAULT_FOLDER)
     asked = parser.parse_args()
     calibrate(sampler := Sampler())
@@ -81,11 +82,15 @@ def main() -> int:
     print("| Transport | With the GIL, ms/GB | Range | All CPU time, ms/GB |")
     print("| --- | ---: | ---: | ---: |")
     with Rig(asked.data) as rig:
-        for name, server in (("HTTP", rig.nginx.url), ("HTTPS", rig.nginx.tls_url)):
+        for name, server, config in (
+            ("HTTP", rig.nginx.url, None),
+            ("HTTPS", rig.nginx.tls_url, None),
+            ("HTTPS, requests of 64 MiB", rig.nginx.tls_url, streamer.Config(chunk_bytes=64 << 20)),
+        ):
             url, figures = f"{server}/models/{file.name}", []
             streamer.load(url, include=["model.norm.weight"])  # So that no import is counted.
             for _ in range(asked.rounds):
-                *seconds, tensors = sampler.measure(lambda url=url: streamer.load(url))
+                *seconds, tensors = sampler.measure(partial(streamer.load, url, config=config))
                 assert fingerprint(tensors) == expected, "it gave wrong bytes"
                 figures.append([1000 * it / gigabytes for it in seconds])
                 del tensors

@@ -15,14 +15,14 @@ from typing import Any
 
 from streamer.errors import SourceError
 from streamer.protocol.http_client import is_ready
-from streamer.units import KiB
+from streamer.units import KiB, MiB
 from streamer.urls import Origin
 
 from .openssl import Decryptor, decryptor_for
 from .stalls import TICK, StallDetector
 
 _TIMEVAL = struct.pack("ll", 0, int(TICK * 1e6))
-_BATCH = 512 * KiB
+_BATCH = 2 * MiB
 _LONGEST_RECORD = 32 * KiB  # An upper bound. OpenSSL may already hold part of a TLS record.
 
 
@@ -45,6 +45,7 @@ class Connection(io.RawIOBase):
         self._decryptor: Decryptor | None = None
         self._resources = ExitStack()
         self._parsed = 0
+        self._low_water = 1
         self.address: tuple[int, Any] = (0, None)
 
     def connect(self, family: int, address: Any) -> None:
@@ -168,5 +169,7 @@ class Connection(io.RawIOBase):
     def _wait(self, event: int, due: int, seconds: float) -> None:
         """Wait until a batch of the bytes has arrived, since each wake-up takes the GIL."""
         least = max(1, min(_BATCH, due - _LONGEST_RECORD))
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least)
+        if least != self._low_water:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least)
+            self._low_water = least
         is_ready(self._socket, event, seconds)

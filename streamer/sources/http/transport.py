@@ -25,7 +25,7 @@ from streamer.protocol.http_client import NETWORK_ERRORS, tls_context
 from streamer.runtime.guard import Guard
 from streamer.runtime.job import Job
 from streamer.runtime.workers import raise_if_exhausted
-from streamer.sources.base import OutageError, map_errors
+from streamer.sources.base import OutageError, copy_across, map_errors
 from streamer.units import KiB
 from streamer.urls import Origin, basic_credentials, origin_of, request_target, scheme_of
 
@@ -278,10 +278,11 @@ class Reply(AbstractContextManager["Reply"]):
         with map_errors(partial(self._pool.map_error, self._connection), *NETWORK_ERRORS):
             if self._unread is None:
                 piece = self._response.read1(min(len(buffers[0]), 256 * KiB))
-                buffers[0][: len(piece)] = piece
-                return len(piece)
+                return copy_across([memoryview(piece)], buffers)
             if self._buffered:
-                count = self._response.fp.readinto(buffers[0][: self._buffered])
+                # Not `readinto`, which would hold the GIL while the kernel zeroes a huge page.
+                piece = self._response.fp.read(min(self._buffered, len(buffers[0])))
+                count = copy_across([memoryview(piece)], buffers)
                 self._buffered -= count
             else:
                 count = self._connection.receive(buffers)
