@@ -242,6 +242,15 @@ def torch_load(source, device="cpu"):
     return lambda: torch.load(source, map_location=device, weights_only=True)
 
 
+def torch_distributed(source):
+    """Allocating the tensors is timed, as it is for the others."""
+    import torch.distributed.checkpoint as dcp
+
+    from tests.formats.distributed import torch_load
+
+    return lambda: torch_load(dcp.FileSystemReader(source))
+
+
 def preadv_floor(source, shared=False):
     """Nothing but the kernel's copy: threads of `preadv` into huge pages."""
     from streamer.devices import memory

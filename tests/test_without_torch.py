@@ -12,7 +12,7 @@ import torch
 
 import streamer
 from tests.distributed.pieces import views
-from tests.formats import writers
+from tests.formats import distributed, writers
 from tests.rigs.processes import start_daemon
 from tests.rigs.tensors import (
     FLOATS,
@@ -55,6 +55,14 @@ def test_every_format(slim, kind, dtype, tensors, tmp_path):
     status = client.load(path, dtype=dtype, key=key, verify=True)
     assert (status.device, status.tier) == ("cpu", "host")
     assert_identical(client.attach(status.id), cast(tensors, dtype) if dtype else tensors)
+
+
+def test_a_distributed_checkpoint(slim, tensors, tmp_path):
+    state = distributed.rows(tensors) | {"columns": distributed.Cut(tensors["layers.0.weight"], 1)}
+    client, expected = streamer.Client(slim.url), distributed.wholes(state)
+    status = client.load(distributed.save(state, (3,), tmp_path), dtype="fp16", verify=True)
+    assert status.verified
+    assert_identical(client.attach(status.id), cast(expected, torch.float16))
 
 
 @pytest.mark.parametrize("final", FLOATS, ids=str)

@@ -56,12 +56,10 @@ class JoinedSource(Source):
     def exact_reader(self, offset: int, nbytes: int) -> Reader:
         return _JoinedReader(self.within(offset, nbytes), attrgetter("exact_reader"))
 
-    def will_read(self, offset: int, nbytes: int) -> None:
-        for segment in self.within(offset, nbytes):
-            if segment.file.weak_version:
-                # The gap before it may be read too.
-                start = max(0, segment.offset - _LONGEST_GAP)
-                segment.file.will_read(start, segment.offset + segment.nbytes - start)
+    def will_read(self, offset: int, nbytes: int) -> bool:
+        # Not the framing between them, which the format has read already.
+        kept = [it.file.will_read(it.offset, it.nbytes) for it in self.within(offset, nbytes)]
+        return any(kept)
 
     def within(self, offset: int, nbytes: int) -> Iterator[Segment]:
         """The segments of a range, cut to its ends."""

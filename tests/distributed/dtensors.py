@@ -1,10 +1,12 @@
 """What each of four ranks does for test_dtensor.py."""
 
+import shutil
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -174,6 +176,42 @@ def a_rank_that_fails_before_its_load_tells_the_others(folder, url):
     assert_identical(model.state_dict(), Net(1).state_dict())
 
 
+def without_prefix(name):
+    return name.removeprefix("model.")
+
+
+def saved_by_three_and_loaded_by_two_or_four(folder, url):
+    """`async_save` of FSDP's model and its optimiser, as torchtitan does."""
+    group, mesh = dist.new_group([0, 1, 2]), DeviceMesh("cpu", [0, 1, 2])
+    if dist.get_rank() < 3:
+        model = fully_shard(Net(1), mesh=mesh)
+        moments = {name: {"exp_avg": it.detach() + 1} for name, it in model.named_parameters()}
+        state = {"model": model.state_dict(), "optimizer": {"state": moments, "lr": 0.1}}
+        dcp.async_save(state, checkpoint_id=folder / "three", process_group=group).result()
+    dist.barrier()
+    options = {"include": ["model.*"], "rename": without_prefix}
+    for name, together in {"alone": None, "together": dist.group.WORLD}.items():
+        if dist.get_rank() == 0:
+            shutil.copytree(folder / "three", folder / name)
+        dist.barrier()
+        model = fully_shard(on_meta(), mesh=line())
+        streamer.load_into(model, f"{url}/{name}/", group=together, **options)
+        require_loaded(model, Net(1), forward=False)
+    pair = DeviceMesh("cpu", [0, 1])
+    if dist.get_rank() < 2:
+        streamer.load_into(model := split(Net(0), pair), folder / "three", **options)
+        require_loaded(model, Net(1), forward=False)
+
+
+def saved_in_two_dimensions(folder, url):
+    mesh, group = grid(), dist.group.WORLD
+    state = fully_shard(split(Net(2), mesh["tensor"]), mesh=mesh["data"]).state_dict()
+    dcp.save(state, checkpoint_id=folder / "grid")
+    assert_identical(streamer.load(folder / "grid", group=group, verify=True), Net(2).state_dict())
+    streamer.load_into(model := split(on_meta(), line()), folder / "grid", group=group)
+    require_loaded(model, Net(2), forward=False)
+
+
 COUNTED = [fsdp_in_place, tensor_parallel_in_a_group, two_dimensions]
 SCENARIOS = [
     *COUNTED,
@@ -185,6 +223,8 @@ SCENARIOS = [
     two_dimensions_unevenly,
     replicated_and_sharded,
     outside_the_mesh,
+    saved_by_three_and_loaded_by_two_or_four,
+    saved_in_two_dimensions,
     what_does_not_fit_is_refused,
     a_rank_that_fails_before_its_load_tells_the_others,
 ]

@@ -42,3 +42,11 @@ def test_on_every_rank(world, scenario):
 def test_each_byte_leaves_the_origin_once(world, name):
     served = sum(len(answer.body) for answer in world.origin.answers if answer.path == f"/{name}")
     assert 1 <= served / (world.folder / name).stat().st_size <= 1.1
+
+
+@pytest.mark.parametrize("name", ["alone", "together"])
+def test_ranks_that_reshard_read_about_their_own_bytes(world, name):
+    served = sum(len(it.body) for it in world.origin.answers if it.path.startswith(f"/{name}/"))
+    # The module reads both copies of its tied weight. Each rank opens three files.
+    model = sum(it.nbytes for it in Net(1).state_dict().values())
+    assert 0.99 <= (served - 4 * 3 * (64 << 10)) / model <= 1.1

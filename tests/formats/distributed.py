@@ -145,7 +145,7 @@ def seed_checkpoint(kind, folder):
     """The file to mutate in a small checkpoint, and its tensors. Shared with fuzz/."""
     base = torch.arange(20.0).view(5, 4)
     state = {"w": Cut(base, 0), "é": Cut(base[:1].bfloat16(), 0), "n": torch.tensor(3)}
-    if kind == "rank file":
+    if kind == "rank-file":
         return max(save_rank_files(state, (2,), folder).iterdir()), wholes(state)
     state |= {"in": {"t": Cut(base, 1, strided=True)}, "step": 7}
     save(state, (2,), folder, **with_zstd() if kind == "zstd" else {})

@@ -237,9 +237,9 @@ def test_another_pickle_of_the_same_module(tmp_path):
     refused(tmp_path / "x.bin", "it has no storage_data")
 
 
-@pytest.mark.parametrize("kind", ["metadata", "distcp", "zstd", "rank file"])
+@pytest.mark.parametrize("kind", ["metadata", "distcp", "zstd", "rank-file"])
 def test_mutants_load_or_are_refused(tmp_path, kind):
-    if kind in ("zstd", "rank file") and torch.__version__ < (2, 9):
+    if kind in ("zstd", "rank-file") and torch.__version__ < (2, 9):
         pytest.skip("needs a later torch")
     file, expected = seed_checkpoint(kind, tmp_path)
     valid, generator, loaded = file.read_bytes(), random.Random(kind), 0

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 import streamer
-from streamer import Config
+from streamer import Config, Shard
 from streamer.devices import cuda, memory
+from tests.distributed.pieces import pieces_of
+from tests.formats.distributed import Cut, rows, save, wholes
 from tests.rigs.processes import run_python
 from tests.rigs.tensors import (
     assert_identical,
@@ -30,6 +32,20 @@ def test_values(config, dtype, checkpoint, tensors):
     assert all(tensor.is_cuda for tensor in got.values())
     assert_identical(got, cast(tensors, dtype) if dtype else tensors)
     assert reports[-1].path == "pinned"
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+@pytest.mark.parametrize("config", [None, SMALL])
+def test_a_distributed_checkpoint(config, dtype, tensors, tmp_path):
+    weight = tensors["layers.0.weight"]
+    state = rows(tensors) | {"columns": Cut(weight, 1), "turned": Cut(weight, 0, strided=True)}
+    folder, expected = save(state, (3,), tmp_path), wholes(state)
+    expected = cast(expected, dtype) if dtype else expected
+    for shard in (Shard(0, 1, {}), Shard(1, 2, {"*.weight": 0, "*.gate": 1, "columns": 0})):
+        options = {"dtype": dtype, "config": config, "shard": shard, "verify": bool(dtype)}
+        got = streamer.load(folder, device="cuda", **options)
+        assert all(tensor.is_cuda for tensor in got.values())
+        assert_identical(got, pieces_of(expected, shard))
 
 
 def test_the_pool_is_pinned_only_while_it_is_in_use():

@@ -1,6 +1,7 @@
 """The main job, through each dependency. `run` starts it with all of them at their lower bounds."""
 
 import os
+import random
 import subprocess
 import sys
 from importlib.metadata import version
@@ -8,8 +9,10 @@ from importlib.metadata import version
 import pytest
 import torch
 from packaging.version import Version
+from torch.distributed.checkpoint import FileSystemReader
 
 import streamer
+from tests.formats import distributed
 from tests.rigs.processes import ROOT
 from tests.rigs.tensors import assert_identical, cast, write
 from tests.sources.conftest import (  # noqa: F401 (fixtures)
@@ -72,6 +75,16 @@ def test_the_daemon_loads_casts_serves_and_restarts(start, checkpoint, tensors, 
     daemon.process.terminate()
     daemon.process.wait()
     assert_identical(start(*flags)[1].attach("m"), expected)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("mesh", [(3,), (2, 2)])
+def test_a_distributed_checkpoint_of_the_oldest_torch(tmp_path, mesh):
+    state = distributed.random_state(random.Random(0), mesh)
+    distributed.save(state, mesh, tmp_path, thread_count=2)
+    expected = distributed.torch_load(FileSystemReader(tmp_path))
+    assert_identical(expected, distributed.wholes(state))
+    assert_identical(streamer.load(tmp_path, verify=True), expected)
 
 
 def test_via_and_doctor(daemon, client, checkpoint, tensors):

@@ -87,7 +87,8 @@ class TrailingCrc32:
         self._last = bytes(data[-DESCRIPTOR_BYTES:])
 
     def digest(self) -> bytes:
-        return (self._crc.value ^ _DESCRIPTOR.unpack(self._last)[1]).to_bytes(4, "big")
+        stored: int = _DESCRIPTOR.unpack(self._last)[1]
+        return (self._crc.value ^ stored).to_bytes(4, "big")
 
 
 def _record_at(data: bytes, position: int) -> tuple[bytes, int]:

@@ -3,18 +3,17 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from itertools import count, pairwise
+from itertools import count, zip_longest
 
 from streamer.dtypes import DType
 from streamer.errors import FormatError, quote, quote_all
 from streamer.formats.index import Checksum, Index, Piece, TensorEntry
 from streamer.formats.parsing import Context, past_limit
 from streamer.formats.pieces import assemble, tiling_fault
-from streamer.formats.safetensors import reader as safetensors
 from streamer.sources.base import Reader, Source
 from streamer.units import MiB
 
-from . import compression, names
+from . import compression, names, rank_files
 from .locating import Located, Wanted, locate
 from .metadata import MAX_PIECES, Box, Described, Extent, Metadata, read_metadata
 
@@ -137,13 +136,13 @@ def _require_whole_files(
 ) -> None:
     """Each file must end with its last item, and no two items may share a byte."""
     for file in files.values():
-        if safetensors.matches(file.head):
+        if file.head[8:10] == b'{"' and rank_files.KEY.encode() in file.head:
             raise FormatError(
                 f"{file.name} was written with SerializationFormat.SAFETENSORS, for which the "
                 "metadata does not say where tensors lie; save it with HuggingFaceStorageWriter"
             )
     extents = sorted(it for part in parts for it in part.extents if it.path in files)
-    for extent, following in pairwise([*extents, None]):
+    for extent, following in zip_longest(extents, extents[1:]):
         file, end = files[extent.path], extent.offset + extent.length
         if following is not None and following.path == extent.path:
             if following.offset < end:
