@@ -104,7 +104,7 @@ def as_modelpack(folder, kind):
     """`kind` is `raw`, `tar`, `tar+gzip` or `tar+zstd`."""
     layers = []
     for path, data in files_in(folder).items():
-        packed = data if kind == "raw" else COMPRESS[kind[3:]](tar_of({path: data}))
+        packed = data if kind == "raw" else COMPRESS[kind[3:]](tar_of({"./": None, path: data}))
         role = "weight.config" if path.endswith(".json") else "weight"
         layers.append(
             Blob(packed, f"application/vnd.cncf.model.{role}.v1.{kind}", {FILEPATH: path})

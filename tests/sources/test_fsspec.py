@@ -5,6 +5,7 @@ import threading
 import time
 import zipfile
 from contextlib import closing
+from ipaddress import ip_network
 from unittest.mock import Mock
 
 import fsspec
@@ -25,6 +26,7 @@ from streamer.errors import (
 from streamer.runtime.job import Job
 from streamer.sources import locate
 from streamer.urls import join
+from streamer_app.loading import allow
 from streamer_app.loading.allow import AllowGuard
 from tests.rigs.file_servers import PASSWORD, USER, start_sftp
 from tests.rigs.processes import wait_until
@@ -186,6 +188,13 @@ def test_a_daemon_reads_only_what_allow_names(ftp, model):
         assert not opens(url, *prefixes)
     assert not opens(f"{ftp.url(model)}/../llama/config.json", folder)
     assert not opens(f"ftp://{ftp.host}@127.0.0.1:1/m", f"ftp://{ftp.host}")
+
+
+def test_a_whole_scheme_does_not_allow_a_forbidden_address(ftp, model, monkeypatch):
+    monkeypatch.setattr(allow, "_METADATA", [ip_network("127.0.0.1")])
+    url = ftp.url(model / "config.json")
+    assert not opens(url, "ftp://") and not opens(url.replace("127.0.0.1", "localhost"), "ftp://")
+    assert opens(url, "ftp://", f"ftp://{ftp.host}")
 
 
 def test_local_and_chained_urls_do_not_get_round_a_daemons_rules(ftp, checkpoint, tmp_path):

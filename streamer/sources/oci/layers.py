@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from streamer.errors import FormatError, IntegrityError
 from streamer.runtime.job import Job
+from streamer.sources import layouts
 from streamer.sources.base import PROBE_BYTES, Reader, Source, copy_across
 from streamer.sources.http.endpoint import Endpoint
 from streamer.sources.http.source import HttpSource
@@ -26,6 +27,8 @@ from .tar import Kind, Limits, Member, is_tar, list_members
 from .tree import is_system_file, parts_of
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 16 * KiB, 8 * MiB
+_LARGEST_SIDE_LAYER = 64 * MiB
+_SIDE_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".tiktoken", ".py")
 
 Check = Callable[[], object]
 
@@ -45,6 +48,7 @@ class LayerFiles:
         self._name = f"the layer {layer.short_name} of {registry.reference.name}"
         self._lock = threading.Lock()
         self._is_archive, self._is_streamed = layer.is_archive, False
+        self._has_weights = False
         self._members: list[Member] = []
         self._seen: dict[int, _Seen] = {}
         """By offset."""
@@ -66,10 +70,14 @@ class LayerFiles:
         if not self._is_streamed:
             read = _Windows(blob, check).read
             self._members = list(list_members(self._name, read, blob.size, limits))
-        elif member := self._only_file(job, limits):
-            self._members = [member]
         else:
-            self._members = self._pass(job, limits, check, keep=True)
+            self._members = self._only_file(job, limits) or self._pass(
+                job, limits, check, keep=True
+            )
+        self._has_weights = any(
+            layouts.is_weights(name := it.path.rpartition("/")[2]) and not name.endswith(".json")
+            for it in (self._members if layer.size <= _LARGEST_SIDE_LAYER else ())
+        )
         return self._members
 
     def open(self, job: Job, name: str, member: Member) -> Source:
@@ -96,6 +104,9 @@ class LayerFiles:
             stream = partial(self._stream, job, job.raise_if_cancelled)
             source = _File(name, member.size, partial(_Streamed, name, stream, member), find_sha256)
             source.sequential = True
+        is_cheap = max(layer.size, member.size) <= _LARGEST_SIDE_LAYER and not self._has_weights
+        if is_cheap and name.endswith(_SIDE_SUFFIXES):
+            source = _SideFile(source)
         source.version = version
         return source
 
@@ -110,25 +121,26 @@ class LayerFiles:
     def _stream(self, job: Job, check: Check) -> LayerStream:
         return LayerStream(self._name, self._layer, self._blob(job), check)
 
-    def _only_file(self, job: Job, limits: Limits) -> Member | None:
+    def _only_file(self, job: Job, limits: Limits) -> list[Member]:
         """ModelPack gives each file a layer of its own, and names it in the manifest."""
         if self._is_image or not self._layer.path:
-            return None
-        wanted = parts_of(self._layer.path)
+            return []
+        wanted, members = parts_of(self._layer.path), []
         with closing(self._stream(job, job.raise_if_cancelled)) as stream:
-            for member in list_members(self._name, stream.read, stream.limit, limits):
+            for member in stream.members(limits):
+                members.append(member)
                 parts = parts_of(member.path)
                 if member.kind is Kind.FILE and parts == wanted:
-                    return member
+                    return members
                 if member.kind is not Kind.FOLDER or len(parts) >= len(wanted):
                     break
-        return None
+        return []
 
     def _pass(self, job: Job, limits: Limits, check: Check, *, keep: bool) -> list[Member]:
         """Read the whole layer, check its digest, and note that of each file."""
         members, seen = [], {}
         with closing(self._stream(job, check)) as stream:
-            for member in list_members(self._name, stream.read, stream.limit, limits):
+            for member in stream.members(limits):
                 members.append(member)
                 if member.kind is not Kind.FILE:
                     continue
@@ -162,7 +174,6 @@ class LayerFiles:
 
 class _Blob(HttpSource):
     def __init__(self, endpoint: Endpoint, layer: Layer) -> None:
-        self._layer = layer
         super().__init__(endpoint)
         if self.size != layer.size:
             raise IntegrityError(
@@ -170,14 +181,36 @@ class _Blob(HttpSource):
                 f"manifest, but the registry gives {self.size}; push it again",
                 source=self.name,
             )
-        self.sha256 = bytes.fromhex(layer.digest.partition(":")[2])
+        self.sha256 = layer.sha256
 
-    def read(self, offset: int, nbytes: int) -> bytes:
-        """Configs, tokenizers and indexes are read whole, so they are always checked."""
-        data = super().read(offset, nbytes)
-        if nbytes == self.size == self._layer.size:
-            require_digest(self.name, self._layer, hashlib.sha256(data).digest())
-        return data
+
+class _SideFile(Source):
+    """A config, a tokenizer or an index. Other libraries parse it, so it is always checked."""
+
+    remote = True
+
+    def __init__(self, file: Source) -> None:
+        self.name, self.size, self.head, self.sha256 = file.name, file.size, file.head, file.sha256
+        self._file, self._lock = file, threading.Lock()
+        self._data: bytes | None = None
+        if self.size == len(self.head):
+            self._checked()
+
+    def reader(self, offset: int, nbytes: int) -> Reader:
+        return BytesReader(self._checked(), offset, nbytes)
+
+    def find_sha256(self) -> bytes | None:
+        self.sha256 = self._file.find_sha256()
+        return self.sha256
+
+    def _checked(self) -> bytes:
+        with self._lock:
+            if self._data is None:
+                data, expected = self._file.read(0, self.size), self._file.find_sha256()
+                assert expected is not None
+                require_digest(self.name, expected, hashlib.sha256(data).digest())
+                self._data = data
+            return self._data
 
 
 class _File(Source):

@@ -47,6 +47,10 @@ class Layer(NamedTuple):
     is_archive: bool
 
     @property
+    def sha256(self) -> bytes:
+        return bytes.fromhex(self.digest.partition(":")[2])
+
+    @property
     def short_name(self) -> str:
         return self.digest[:19]
 

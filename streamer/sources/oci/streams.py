@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import math
 import os
 import tempfile
 import threading
@@ -18,11 +19,8 @@ from streamer.runtime.workers import raise_if_exhausted
 from streamer.sources.base import Reader, Source, fill_from, map_errors
 from streamer.units import KiB, MiB, format_size
 
-from .manifest import Layer, past_limit
-from .tar import damaged, is_tar
-
-# gzip cannot pack more than 1032 bytes into one. zstd can, but weights never allow it.
-MAX_RATIO, _RATIO_FREE_BYTES = 1100, 256 * MiB
+from .manifest import Layer
+from .tar import MAX_RATIO, Limits, Member, damaged, is_tar, list_members
 
 # A blob keeps this much, which is enough to unpack its first header and that file's head.
 _START_BYTES = 320 * KiB
@@ -39,10 +37,10 @@ def compression_of(head: bytes) -> str | None:
     return "zstd" if head.startswith(b"\x28\xb5\x2f\xfd") or is_skippable_frame else None
 
 
-def require_digest(name: str, layer: Layer, digest: bytes, file: str | None = None) -> None:
-    if layer.digest != f"sha256:{digest.hex()}":
+def require_digest(name: str, expected: bytes, digest: bytes, file: str | None = None) -> None:
+    if digest != expected:
         raise IntegrityError(
-            f"{name} fails its SHA-256 check (expected {layer.digest}, got sha256:{digest.hex()}); "
+            f"{name} fails its SHA-256 check (expected {expected.hex()}, got {digest.hex()}); "
             "check the registry, or push it again",
             source=file or name,
         )
@@ -89,20 +87,26 @@ class LayerStream:
         self._stored = _Stored(blob, check)
         self._plain: Any = io.BufferedReader(self._stored, _PIECE)
         self._buffered = self._plain  # Dropping it would close the blob.
-        self.limit = layer.size
-        """The most bytes that the archive may have."""
-        if compression := compression_of(blob.head):
-            self.limit = _RATIO_FREE_BYTES + MAX_RATIO * layer.size
+        self._compression = compression = compression_of(blob.head)
         if compression == "gzip":
             self._plain = gzip.GzipFile(fileobj=self._buffered)
         elif compression == "zstd":
             decompressor = zstandard.ZstdDecompressor()
             self._plain = decompressor.stream_reader(self._buffered, read_across_frames=True)
 
-    def read(self, offset: int, nbytes: int) -> bytes:
-        """A `tar.Read`."""
-        if offset > max(self.limit, self._layer.size + MiB):
-            raise past_limit(self._name, "its size once unpacked", self.limit)
+    def members(self, limits: Limits) -> Iterator[Member]:
+        """One that unpacks to too much is refused by its header, before any of it is unpacked."""
+        end, allowed = (
+            math.inf if self._compression else self._layer.size,
+            MAX_RATIO * self._layer.size,
+        )
+        for member in list_members(self._name, self._read, end, limits):
+            if (stop := member.offset + member.size) > allowed:
+                limits.count_beyond_ratio(stop - allowed)
+                allowed = stop
+            yield member
+
+    def _read(self, offset: int, nbytes: int) -> bytes:
         while self._position < offset:
             if not self._next(offset - self._position):
                 return b""
@@ -115,7 +119,7 @@ class LayerStream:
     def pieces(self, offset: int, nbytes: int) -> Iterator[bytes]:
         for start in range(offset, offset + nbytes, _PIECE):
             wanted = min(_PIECE, offset + nbytes - start)
-            if len(piece := self.read(start, wanted)) < wanted:
+            if len(piece := self._read(start, wanted)) < wanted:
                 raise damaged(self._name, "it ends within a file")
             yield piece
 
@@ -124,7 +128,7 @@ class LayerStream:
         scratch = bytearray(_PIECE)
         while self._stored.readinto(scratch):
             pass
-        require_digest(self._name, self._layer, self._stored.hasher.digest(), file)
+        require_digest(self._name, self._layer.sha256, self._stored.hasher.digest(), file)
 
     def close(self) -> None:
         self._stored.close()

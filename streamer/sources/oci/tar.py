@@ -21,6 +21,9 @@ MAX_ENTRIES = 500_000
 MAX_HEADER_BYTES = 64 * MiB  # For all names and extended headers together.
 MAX_EXTENDED_BYTES = MiB
 MAX_PATH_BYTES = 4096
+# gzip cannot pack more than 1032 bytes into one. zstd can, but trained weights never allow it.
+MAX_RATIO = 1100
+MAX_BEYOND_RATIO = 256 * MiB
 
 _MOST_EXTENSIONS = 8
 _RECORD_BYTES = 16  # What a record counts for at least, since it takes time however short it is.
@@ -66,7 +69,7 @@ class Limits:
 
     def __init__(self, name: str, claim_memory: Callable[[int], object] = lambda _: None) -> None:
         self._name, self._claim_memory = name, claim_memory
-        self._entries = self._nbytes = self._claimed = 0
+        self._entries = self._nbytes = self._claimed = self._beyond_ratio = 0
         self._lock = threading.Lock()
 
     def count(self, entries: int, nbytes: int) -> None:
@@ -82,12 +85,18 @@ class Limits:
                 self._claim_memory(needed - self._claimed)
                 self._claimed = needed
 
+    def count_beyond_ratio(self, nbytes: int) -> None:
+        with self._lock:
+            self._beyond_ratio += nbytes
+            if self._beyond_ratio > MAX_BEYOND_RATIO:
+                raise past_limit(self._name, "the ratio of a layer's compression", MAX_RATIO)
+
 
 def is_tar(head: bytes) -> bool:
     return len(head) >= BLOCK and (not any(head[:BLOCK]) or _has_its_checksum(head[:BLOCK]))
 
 
-def list_members(name: str, read: Read, end: int, limits: Limits) -> Iterator[Member]:
+def list_members(name: str, read: Read, end: float, limits: Limits) -> Iterator[Member]:
     """No member lies beyond `end`. Between two members, the caller may read the first's bytes."""
     position, extended, extensions = 0, dict[bytes, bytes](), 0
     while any(block := read(position, BLOCK)):
@@ -131,9 +140,7 @@ def list_members(name: str, read: Read, end: int, limits: Limits) -> Iterator[Me
             has_more_holes, position = any(read(position, BLOCK)[504:505]), position + BLOCK
         member = Member(_decoded(path), kind, position, size, _decoded(target))
         if position + size > end:
-            raise damaged(
-                name, f"{quote(member.path)} ends at byte {position + size}, past the limit {end}"
-            )
+            raise damaged(name, f"{quote(member.path)} ends at byte {position + size} of {end}")
         yield member
         position, extended, extensions = position + align(size, BLOCK), {}, 0
     if extended:

@@ -7,7 +7,7 @@ from contextlib import closing
 from streamer.errors import FormatError, IntegrityError
 from streamer.sources.memory import MemoryLocation
 from streamer.sources.oci.manifest import Layer, Manifest, parse_manifest
-from streamer.sources.oci.streams import LayerStream
+from streamer.sources.oci.streams import LayerStream, compression_of
 from streamer.sources.oci.tar import BLOCK, Kind, Limits, Member, list_members
 from streamer.sources.oci.tree import Entry, Tree
 from tests.rigs import registries
@@ -63,11 +63,11 @@ def read_layer(data):
     layer, members = Layer(digest_of(data), len(data), None, True), []
     try:
         with closing(LayerStream("input", layer, blob, lambda: None)) as stream:
-            for member in list_members("input", stream.read, stream.limit, Limits("input")):
+            for member in stream.members(Limits("input")):
                 assert sum(map(len, stream.pieces(member.offset, member.size))) == member.size
                 members.append(member)
             stream.finish()
-        if stream.limit == len(data):
+        if not compression_of(data):
             assert members == members_of(data)
         _walk(tree_of(members, members))
     except (FormatError, IntegrityError) as error:

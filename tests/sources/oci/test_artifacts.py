@@ -217,6 +217,15 @@ def test_a_registry_that_gives_other_bytes(push, front, model, place, fault, kin
         streamer.load(url)
 
 
+@pytest.mark.parametrize("kind", ["raw", "tar"])
+def test_a_tokenizer_is_always_checked(registry, push, model, tmp_path, kind):
+    (model / "tokenizer.json").write_text(json.dumps(random.randbytes(100_000).hex()))
+    url, data = push(package := as_modelpack(model, kind)), package.layers[-1].data
+    registry.stored(data).write_bytes(flipped(data, 150_000))
+    with pytest.raises(IntegrityError, match="SHA-256"):
+        streamer.download(url, tmp_path / "copy", config=streamer.Config(cache_dir=tmp_path / "c"))
+
+
 def test_a_registry_without_ranges(push, front, registry, model, tensors):
     for package in (as_artifact(model), as_image(model, "models/")):
         blobs = {digest_of(it.data): it.data for it in package.layers}

@@ -101,7 +101,7 @@ def test_a_sparse_file_is_never_taken_for_its_stored_bytes(tmp_path, format):
         (header("a" * 4097), "limit of 4096"),
         (header("../a"), "leads out of its layer"),
         (header(type=tarfile.LNKTYPE, linkname="b"), "leads to no file"),
-        (zstandard.compress(header(size=1 << 30)), "past the limit"),
+        (zstandard.compress(header(size=1 << 30)), "compression is above the limit of 1100"),
         (zstandard.compress(header(size=600)), "ends within a file"),
         (PACKED[0][:-40], "cannot be unpacked"),
     ],
