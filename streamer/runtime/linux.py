@@ -10,6 +10,7 @@ _F_ADD_SEALS = 1033
 _SEAL_SEALS, _SEAL_SHRINKING, _SEAL_GROWING, _SEAL_WRITING = 1, 2, 4, 8
 _SEAL_FUTURE_WRITING = 16
 _RWF_NOWAIT = 8
+_FALLOC_FL_KEEP_SIZE = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -31,6 +32,11 @@ def seal_memfd_for_others(fd: int) -> None:
     """Forbid every change but those through the mappings that exist, on Linux 5.1 and later."""
     with suppress(OSError):
         fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SHRINKING | _SEAL_GROWING | _SEAL_FUTURE_WRITING)
+
+
+def preallocate(fd: int, nbytes: int) -> None:
+    """Give a file its blocks ahead of a write, where the file system can. Its size stays."""
+    _libc.fallocate(fd, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(nbytes))
 
 
 def adopt_orphans() -> None:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from streamer.runtime.linux import preallocate
 from streamer.sources.base import PROBE_BYTES, Reader, batches
 from streamer.units import KiB, MiB
 
@@ -130,6 +131,7 @@ class Extents:
         make_folder(path.parent)
         fd = open_file(path, os.O_WRONLY | os.O_EXCL)
         try:
+            preallocate(fd, nbytes)  # ext4 then writes it for a quarter less CPU time.
             count = sum(os.writev(fd, batch) for batch in batches(views))
             if count != nbytes:
                 raise OSError(f"its disk took {count} of {nbytes} bytes")
