@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
 from os import PathLike
@@ -13,6 +13,7 @@ import torch
 import streamer
 from streamer.errors import FormatError, OptionError, quote
 
+from .module_folders import modules_loaded_apart
 from .request import ChangedError, Request, refuse_unsupported, require
 
 _ATTEMPTS = 3
@@ -79,7 +80,8 @@ def from_pretrained(
 
 
 def _load(request: Request, is_base: bool = False) -> Any:
-    with request.located():
+    is_modular = _asked_library(request) == "sentence_transformers"
+    with modules_loaded_apart() if is_modular else nullcontext(), request.located():
         library = _library_of(request)
         module, packages = _LOADERS[library]
         require(*packages)
@@ -91,10 +93,14 @@ def _load(request: Request, is_base: bool = False) -> Any:
         return load(request, lambda base: _load(base, is_base=True))
 
 
-def _library_of(request: Request) -> str:
+def _asked_library(request: Request) -> str | None:
     classes = getattr(request.model_class, "__mro__", ())
     packages = {it.__module__.partition(".")[0] for it in classes}
-    asked = next((library for library in _LOADERS if library in packages), None)
+    return next((library for library in _LOADERS if library in packages), None)
+
+
+def _library_of(request: Request) -> str:
+    asked = _asked_library(request)
     if asked in ("peft", "sentence_transformers"):
         return asked
     if (request.folder / "adapter_config.json").exists() and _is_only_an_adapter(request):

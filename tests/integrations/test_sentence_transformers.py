@@ -53,12 +53,22 @@ def assert_same(model, folder, **arguments):
     assert (model.encode_query(SENTENCES) == reference.encode_query(SENTENCES)).all()
 
 
-def test_the_embeddings_are_the_same(saved, served):
-    assert_same(load(**served(saved)), saved)
+def test_the_embeddings_are_the_same(saved, served, recwarn):
+    where = served(saved)
+    recwarn.clear()
+    assert_same(load(**where), saved)
+    assert not [it for it in recwarn if "left out" in str(it.message)]
 
 
 def test_without_its_class_it_is_the_transformers_model(saved):
-    assert type(streamer.from_pretrained(saved)) is transformers.BertModel
+    with pytest.warns(streamer.StreamerWarning, match="left out: '2_Dense/'"):
+        assert type(streamer.from_pretrained(saved)) is transformers.BertModel
+
+
+def test_weights_that_are_no_module_are_still_named(folder):
+    shutil.copytree(folder / "2_Dense", folder / "vision")
+    with pytest.warns(streamer.StreamerWarning, match="left out: .*'vision/'"):
+        load(folder)
 
 
 def test_the_transformer_comes_through_the_daemon_in_its_dtype(saved, client):

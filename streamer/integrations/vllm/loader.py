@@ -4,7 +4,7 @@ import copy
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ import streamer
 from streamer.errors import ConflictError, FormatError, OptionError
 
 from ..engines.settings import Settings, name_of
+from ..module_folders import modules_loaded_apart
 from .filling import Weights, filler_of
 from .ranks import Ranks
 
@@ -141,8 +142,9 @@ class StreamerLoader(DefaultModelLoader):  # type: ignore[misc]
             if group.world_size > 1 and (remote or all(in_the_same_node_as(group.cpu_group))):
                 options = {"group": group.device_group, "device": filler_of(model, config).device}
                 break
+        is_modular = model_config.runner_type == "pooling"
         with ExitStack() as stack:
-            with ranks.together():
+            with ranks.together(), modules_loaded_apart() if is_modular else nullcontext():
                 opened = [stack.enter_context(self._open(it, **options)) for it in sources]
             # A name may move between two ranks' requests. A shared read checks that by itself.
             ids = tuple(it.info.identity for it in opened if it.info.format == "resident")
