@@ -8,7 +8,6 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, sys.argv[1])  # The environment that has torch's CUDA build.
 import torch
 
 torch.cuda.init()
@@ -35,7 +34,7 @@ def assert_pooled(model, folder):
     assert_identical(parameters(model), default(folder))
 
 
-root = Path(sys.argv[2])
+root = Path(sys.argv[1])
 first, second, moe = models.dense(root / "a"), models.dense(root / "b"), models.moe(root / "moe")
 with engine.ranks(configure(moe), root / "store"):
     for mode in ("layerwise", "auto"):  # Without a plan, and with one.

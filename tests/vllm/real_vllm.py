@@ -28,12 +28,12 @@ from streamer.errors import FormatError, OptionError, StreamerError
 from streamer.integrations import vllm as plugin
 from streamer.integrations.vllm import filling
 from streamer.integrations.vllm.lora import StreamerResolver
-from tests.conftest import missing
 from tests.integrations.reference import edit_config, edit_weights
 from tests.rigs.origin import start_origin
 from tests.rigs.processes import start_daemon, wait_until
 from tests.rigs.tensors import assert_identical, write
 from tests.sources.stores import start_hub
+from tests.standin.engines import run_with_cuda_torch
 from tests.vllm import models
 from tests.vllm.engine import FOLLOWING, addresses, build, configure, default, ours, parameters
 from tests.vllm.models import weights_of
@@ -165,6 +165,7 @@ def test_the_hubs_weights_are_of_the_commit_of_the_config(
         assert_identical(parameters(build(config)), expected)
 
 
+@pytest.mark.filterwarnings("error:.*left out")
 def test_the_projection_of_sentence_transformers(tiny, minio):
     kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense"}
     modules = [
@@ -672,13 +673,6 @@ def test_two_ranks_under_streamer_run(tmp_path, origin):
 
 
 def test_on_the_stand_in_driver(tmp_path):
-    packages = list(
-        Path(os.environ.get("CUDA_VENV", ROOT / ".venv-cuda")).glob("lib/*/site-packages")
-    )
-    if not packages or not (ROOT / "build/standin/libcuda.so.1").exists():
-        missing("the stand-in driver, which `make test-cuda` builds,")
-    environment = {name: it for name, it in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    environment["STANDIN_LOG"] = str(log := tmp_path / "remarks")
-    script = [sys.executable, "-m", "tests.vllm.on_stand_in", packages[0].absolute(), tmp_path]
-    output_of("tests/standin/run", *script, env=environment)
+    run_with_cuda_torch("tests.vllm.on_stand_in", tmp_path, scratch=tmp_path)
+    log = tmp_path / "remarks"
     assert not log.exists() or not re.search("FAULT|VIOLATION", log.read_text())
