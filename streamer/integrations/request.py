@@ -166,7 +166,7 @@ class Request:
 
     def place(self, model: torch.nn.Module) -> None:
         """Move the buffers that a model computes to the device that its weights were read to."""
-        if (device := self.options["device"]) is not None and str(device) != "cpu":
+        if (device := self.options["device"]) is not None and not str(device).startswith("cpu"):
             torch.nn.Module.to(model, device)
 
     def _locate(self, stack: ExitStack) -> Path:

@@ -10,7 +10,6 @@ import transformers
 import streamer
 from streamer.devices import HOST
 from streamer.errors import OptionError
-from streamer.integrations.transformers import guessing
 from streamer.integrations.transformers.builder import ModelBuilder, asks_for_kernels
 from tests.conftest import hub_model
 from tests.integrations.reference import (
@@ -362,11 +361,10 @@ def test_the_inputs_of_a_conversion_are_freed(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("way", ["plain", "mmap", "via"])
-def test_guessing_that_every_tensor_is_wanted_changes_no_result(tiny, client, way, monkeypatch):
+def test_skipping_the_dry_run_changes_no_result(tiny, client, way, monkeypatch):
     options = {"plain": {}, "mmap": {"mmap": True}, "via": {"via": client}}[way]
     reference, dry_runs, dry_run = load_reference(tiny), [], ModelBuilder.dry_run
     monkeypatch.setattr(ModelBuilder, "dry_run", lambda *it: dry_runs.append(1) or dry_run(*it))
-    monkeypatch.setattr(guessing, "_AHEAD_BYTES", reference.get_input_embeddings().weight.nbytes)
     assert_same_model(streamer.from_pretrained(tiny, **options), reference)
     assert len(dry_runs) == (way == "plain")
 

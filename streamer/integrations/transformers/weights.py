@@ -1,7 +1,7 @@
 """Reading just the weights that transformers wants, as it wants them, and handing them over."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,10 +12,10 @@ from streamer.errors import FormatError, quote_all
 
 from ..request import FLOATS, Request, warn, warn_of_unused
 from .builder import Built, MetaDevice, MisfitError, ModelBuilder
-from .guessing import Tensors, is_wanted_as_stored, read_all, reading_ahead
 from .scales import is_scale, unapplied_scales, unscaled_weights
 
 _NEVER_QUANTISED = (torch.bool, torch.int64)  # Masks and counters.
+_OBSERVERS = ("transform", "progress", "group", "verify")
 
 
 def load_model(request: Request, may_cast: bool = True) -> Any:
@@ -28,22 +28,16 @@ def load_model(request: Request, may_cast: bool = True) -> Any:
         _require_whole_model(builder, info)
         builder.dtype = builder.dtype or builder.config.dtype or _first_dtype(info)
         is_narrowed, built, unused = info.format == "resident" and cast, None, list[str]()
-        guess = not is_narrowed and is_wanted_as_stored(builder, info, request)
-        is_mapped = bool(request.options["mmap"] or request.options["via"])
-        if guess and is_mapped:  # Reading costs nothing, so try without a dry run.
-            tensors = read_all(checkpoint, list(map(Read, info.tensors)))
-            with suppress(MisfitError), builder.fitting_exactly():
-                built = _build(builder, checkpoint, tensors)
-            tensors.clear()
+        if not is_narrowed and _may_skip_dry_run(builder, info, request):
+            with suppress(MisfitError):
+                built = _build(builder, checkpoint, list(map(Read, info.tensors)), exactly=True)
         if built is None:
-            is_local = file.startswith("/") and info.format != "resident"
-            with reading_ahead(checkpoint, guess and is_local and not is_mapped) as read:
-                reads, unused = _choose(builder, info, request)
-                if is_narrowed and {it.dtype for it in reads} - {cast, None}:
-                    # The daemon has cast layers that the model keeps in float32.
-                    checkpoint.close()
-                    return load_model(request, may_cast=False)
-                built = _build(builder, checkpoint, read(reads))
+            reads, unused = _choose(builder, info, request)
+            if is_narrowed and {read.dtype for read in reads} - {cast, None}:
+                # The daemon has cast layers that the model keeps in float32. Ask for them uncast.
+                checkpoint.close()
+                return load_model(request, may_cast=False)
+            built = _build(builder, checkpoint, reads)
     model, report = built
     request.require_complete(file, model, report)
     if builder.quantised:
@@ -65,10 +59,26 @@ def load_model(request: Request, may_cast: bool = True) -> Any:
     return model
 
 
-def _build(builder: ModelBuilder, checkpoint: Checkpoint, tensors: Tensors) -> Built:
+def _may_skip_dry_run(builder: ModelBuilder, info: Inspection, request: Request) -> bool:
+    """Whether mapping every tensor costs nothing, and nothing would notice if it is done twice."""
+    options = request.options
+    return (
+        bool(options["mmap"] or options["via"])
+        and str(options["device"]) in ("None", "cpu")
+        and not (builder.quantised or builder.has_device_map or any(map(options.get, _OBSERVERS)))
+        and builder.model_class.__name__ in (builder.config.architectures or ())
+        and all(it.dtype == builder.dtype and not it.tied_to for it in info.tensors.values())
+    )
+
+
+def _build(
+    builder: ModelBuilder, checkpoint: Checkpoint, reads: list[Read], *, exactly: bool = False
+) -> Built:
+    tensors = dict(zip((read.name for read in reads), checkpoint.read(reads), strict=True))
     try:
         state = {n: _Loaded(tensors, n, checkpoint, builder.has_device_map) for n in tensors}
-        return builder.build(state)
+        with builder.fitting_exactly() if exactly else nullcontext():
+            return builder.build(state)
     finally:
         tensors.clear()  # So that a stored exception's traceback does not keep them alive.
 
