@@ -13,8 +13,7 @@ STANDIN := build/standin/libcuda.so.1
 PINS_test := $(if $(findstring ==2.6,$(TORCH)),'torchao<0.17')
 
 .PHONY: demo test test-cuda test-oldest lint test-engines test-sglang test-vllm test-image
-.PHONY: test-cluster
-.PHONY: bench bench-overhead gpu gpu-wheels
+.PHONY: test-cluster bench bench-overhead gpu gpu-wheels
 
 demo: $(VENV)/.has-transformers
 	$(BIN)/python examples/demo.py
@@ -39,7 +38,8 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 test-oldest:
 	tests/oldest/run
 
-test-engines: test-vllm test-sglang
+test-engines: $(STANDIN)
+	$(MAKE) --jobs=2 --output-sync test-vllm test-sglang
 
 test-sglang:
 	tests/sglang/run
@@ -54,7 +54,7 @@ test-image:
 	docker/check-image '$(TORCH)'
 	docker/check-image slim
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench $(VENV)/.has-modelexpress
 	! command -v nvidia-smi >/dev/null || $(BIN)/python -m pip install --quiet instanttensor || true
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -70,7 +70,10 @@ def write_results(run: dict, path: Path, charted: tuple[str, ...] = _CHARTED) ->
 def failures(run: dict) -> str | None:
     """An argument for `sys.exit`."""
     failed = [f"{label} ({key})" for key, row in run["rows"].items() for label in row["failed"]]
-    return f"error: these did not load: {', '.join(failed)}" if failed else None
+    if failed:
+        return f"error: these did not load: {', '.join(failed)}"
+    failed = [key for key, it in run.get("scenarios", {}).items() if it["status"]]
+    return f"error: these failed, or missed a goal: {', '.join(failed)}" if failed else None
 
 
 def describe_machine() -> dict:
