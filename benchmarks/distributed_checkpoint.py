@@ -49,15 +49,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--layers", type=int, default=16, help="122 MB each")
+    parser.add_argument("--no-collect", action="store_true", help="time the imports' garbage too")
     arguments = parser.parse_args()
     original = checkpoints.dense(layers=arguments.layers)
     folder = saved_by_ranks(original)
     for file in folder.iterdir():
         set_page_cache(file, warm=True)
+    options = {"collect": not arguments.no_collect}
     contenders = [
-        Contender(OURS, "ours", "ours", folder, original),
-        Contender(PEER, "peer", "torch_distributed", folder, original),
-        Contender(SAFETENSORS, "ours", "ours", original, original),
+        Contender(OURS, "ours", "ours", folder, original, options),
+        Contender(PEER, "peer", "torch_distributed", folder, original, options),
+        Contender(SAFETENSORS, "ours", "ours", original, original, options),
     ]
     row = measure(Row(f"Dense, saved by {RANKS} ranks", contenders), arguments.rounds)
     if row["failed"]:

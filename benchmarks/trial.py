@@ -75,9 +75,12 @@ def main(spec: dict) -> None:
         torch.zeros(1, device="cuda")  # Every contender needs the context, so none is charged.
     if endpoint := spec["options"].pop("endpoint", None):
         os.environ["AWS_ENDPOINT_URL"] = endpoint
+    collects = spec["options"].pop("collect", False)
     run = getattr(loaders, spec["loader"])(spec["source"], **spec["options"])
     if spec["file"]:
         set_page_cache(spec["file"], spec["warm"])
+    if collects:  # The imports leave a full collection due, which any few thousand objects set off.
+        gc.collect()
     print("ready", flush=True)
     sys.stdin.readline()
     figures, tensors = timed(run, on_gpu)

@@ -13,7 +13,7 @@ from streamer.formats.parsing import (
     past_limit,
     require_limit,
 )
-from streamer.formats.pytorch.objects import Global, Node, PickleError, sizes
+from streamer.formats.pytorch.objects import Global, Node, PickleError
 from streamer.formats.pytorch.unpickler import UnfinishedError, unpickle
 from streamer.formats.pytorch.values import children
 from streamer.formats.pytorch.vocabulary import Vocabulary
@@ -26,6 +26,7 @@ _MAX_EXTENSIONS = 16
 _MAX_TEXT = 4096
 _PICKLE_COPIES = 6
 _COUNTED = (".ChunkStorageMetadata", ".BytesStorageMetadata")
+_RECORDS = (*_COUNTED, ".MetadataIndex", "._StorageInfo", ".TensorStorageMetadata")
 
 Shape = tuple[int, ...]
 
@@ -63,19 +64,37 @@ class Metadata(NamedTuple):
     """Of every item."""
 
 
+class _Record:
+    """An object that is not built. It is smaller than a `Node`, and a checkpoint has millions."""
+
+    __slots__ = ("kind", "state")
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.state: object = None
+
+
 @dataclass
 class _Dataclasses(Vocabulary):
-    """Every call stays a `Node`. Each piece buys more opcodes, as a torch file's tensors do."""
+    """No call is made. Each piece buys more opcodes, as a torch file's tensors do."""
 
     steps_per_tensor: int = 192  # torch spends about 90.
 
     def call(self, function: object, arguments: tuple[Any, ...]) -> object:
         name = function.name if type(function) is Global else "an object"
+        if name == "torch.Size" and arguments:
+            return arguments[0]
+        if not name.endswith(_RECORDS):
+            return Node(name, arguments)
         if name.endswith(_COUNTED):
             self.tensors += 1
             if self.tensors > MAX_PIECES:
                 raise past_limit(self.source, "its count of pieces", MAX_PIECES)
-        return Node(name, arguments)
+        return _Record(name)
+
+    def build(self, target: object, state: object) -> None:
+        if type(target) is _Record or type(target) is Node:
+            target.state = state
 
     def persistent(self, identity: object) -> object:
         raise PickleError("it has a persistent id")
@@ -118,7 +137,7 @@ def _records(root: dict[str, Any], vocabulary: Vocabulary) -> Metadata:
     metadata = Metadata({}, {}, list(extents.values()))
     for key, value in _items(root, "state_dict_metadata", vocabulary):
         name = _text(key)
-        if type(value) is Node and value.kind.endswith(".BytesStorageMetadata"):
+        if type(value) is _Record and value.kind.endswith(".BytesStorageMetadata"):
             if extent := extents.get((name, None)):
                 metadata.values[name] = extent
             continue
@@ -145,7 +164,7 @@ def _items(root: dict[str, Any], field: str, vocabulary: Vocabulary) -> Iterator
 
 def _fields(value: object) -> dict[str, Any]:
     """A dataclass's attributes."""
-    state = value.state if type(value) is Node else None
+    state = value.state if isinstance(value, (_Record, Node)) else None
     if type(state) is not Node or len(state.pairs) > 2 * _MAX_FIELDS:
         raise PickleError("one of its records is no dataclass")
     pairs = iter(state.pairs)
@@ -161,9 +180,9 @@ def _text(value: object) -> str:
 
 
 def _shape(value: object) -> Shape:
-    if not is_shape(shape := sizes(value)):
+    if not (isinstance(value, (tuple, list)) and is_shape(value)):
         raise PickleError("a shape or an offset is invalid")
-    return tuple(shape)
+    return tuple(value)
 
 
 def _dtype(properties: object) -> DType | str:

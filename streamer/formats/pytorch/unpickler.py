@@ -41,7 +41,7 @@ def unpickle(data: bytes, position: int, vocabulary: Vocabulary) -> tuple[object
     memo: dict[int, object] = {}
     try:
         while True:
-            # The opcodes that torch writes for every tensor are inline, the commonest first.
+            # The opcodes that torch writes for each tensor or piece are inline, commonest first.
             for _ in range(_PAUSE_EVERY):
                 code = data[position]
                 position += 1
@@ -51,6 +51,8 @@ def unpickle(data: bytes, position: int, vocabulary: Vocabulary) -> tuple[object
                 elif code == 0x68:  # BINGET
                     stack.append(memo[data[position]])
                     position += 1
+                elif code == 0x94:  # MEMOIZE
+                    memo[len(memo)] = stack[-1]
                 elif code == 0x4B:  # BININT1
                     stack.append(data[position])
                     position += 1
@@ -89,16 +91,19 @@ def unpickle(data: bytes, position: int, vocabulary: Vocabulary) -> tuple[object
                 elif code == 0x6A:  # LONG_BINGET
                     stack.append(memo[_U32(data, position)[0]])
                     position += 4
-                elif code == 0x94:  # MEMOIZE
-                    memo[len(memo)] = stack[-1]
-                elif code in b"eu1\x90\x91":  # POP_MARK only drops its items.
+                elif code == 0x7D:  # EMPTY_DICT
+                    stack.append(Node())
+                elif code == 0x62:  # BUILD
+                    vocabulary.build(stack[-2], stack.pop())
+                elif code == 0x75:  # SETITEMS
+                    items, stack = stack, outer.pop()
+                    if len(items) % 2:
+                        raise PickleError("a key has no value")
+                    _typed(stack[-1], Node).pairs += items
+                elif code in b"e1\x90\x91":  # POP_MARK only drops its items.
                     items, stack = stack, outer.pop()
                     if code == 0x65:  # APPENDS
                         _append(stack[-1], items)
-                    elif code == 0x75:  # SETITEMS
-                        if len(items) % 2:
-                            raise PickleError("a key has no value")
-                        _typed(stack[-1], Node).pairs += items
                     elif code == 0x90:  # ADDITEMS
                         _append(_typed(stack[-1], Node).arguments[0], items)
                     elif code == 0x91:  # FROZENSET
@@ -146,8 +151,6 @@ def _step(code: int, data: bytes, position: int, stack: list[Any], vocabulary: V
             if not text.isascii() or not text.removeprefix("-").removesuffix("L").isdigit():
                 raise PickleError(f"an integer ends badly at byte {position}")
             stack.append(int(text.removesuffix("L")))
-        case b"}":
-            stack.append(Node())
         case b"\x8f":  # EMPTY_SET
             stack.append(Node(SET, ([],)))
         case b"]":
@@ -158,8 +161,6 @@ def _step(code: int, data: bytes, position: int, stack: list[Any], vocabulary: V
             _append(stack[-2], [stack.pop()])
         case b"s":
             _typed(stack[-3], Node).pairs += (stack.pop(-2), stack.pop())
-        case b"b":  # BUILD
-            vocabulary.build(stack[-2], stack.pop())
         case b"0":  # POP
             stack.pop()
         case b"2":
