@@ -78,7 +78,7 @@ class _Record:
 class _Dataclasses(Vocabulary):
     """No call is made. Each piece buys more opcodes, as a torch file's tensors do."""
 
-    steps_per_tensor: int = 192  # torch spends about 90.
+    steps_per_tensor: int = 320  # torch spends 130 to 220, with those that `_records` counts.
 
     def call(self, function: object, arguments: tuple[Any, ...]) -> object:
         name = function.name if type(function) is Global else "an object"
@@ -157,8 +157,9 @@ def _records(root: dict[str, Any], vocabulary: Vocabulary) -> Metadata:
 def _items(root: dict[str, Any], field: str, vocabulary: Vocabulary) -> Iterator[tuple[Any, Any]]:
     if type(table := root.get(field)) is not Node:
         raise PickleError(f"it has no {field}")
+    vocabulary.count_steps(4 * len(table.pairs))
     for pair in children(table):
-        vocabulary.count_steps(8)
+        vocabulary.job.raise_if_cancelled()
         yield pair
 
 
