@@ -21,7 +21,7 @@ from streamer.formats.index import Index
 from streamer.protocol.status import Failure
 from streamer.resolve.channels import newest_version, resolve_update
 from streamer.resolve.resolver import resolve
-from streamer.runtime.job import Job
+from streamer.runtime.job import Job, raise_if_task_cancelled
 from streamer.spec import LoadSpec
 from streamer.urls import scheme_of
 
@@ -141,6 +141,7 @@ class _Follower:
                 for _ in range(_POLLS_PER_JOB if is_kept else 1):
                     self.asked.clear()
                     await self._step(job, list(self.waiters))
+                    raise_if_task_cancelled()
                     with suppress(TimeoutError):
                         async with asyncio.timeout(_POLL_SECONDS):
                             await self.asked.wait()

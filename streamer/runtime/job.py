@@ -259,6 +259,12 @@ async def open_job(config: Config, guard: Guard | None = None) -> AsyncIterator[
         yield job
 
 
+def raise_if_task_cancelled() -> None:
+    """For a loop that outlives its errors, one of which may have replaced its cancellation."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+
+
 def _release_frames(error: BaseException | None, until: BaseException | None = None) -> None:
     """Clear the locals of our frames, so that a stored exception does not keep half a model alive.
 

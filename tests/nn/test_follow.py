@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import os
 import shutil
@@ -203,6 +204,21 @@ def test_update_does_not_wait_for_a_dead_or_silent_store(channel, publish, origi
         wait_until(lambda: origin.answers[-1].delay)
         assert follower.update() == 2
     assert_holds(model, 2)
+
+
+def test_close_ends_a_look_whose_error_replaces_the_cancellation(channel, publish, monkeypatch):
+    async def stuck(*_):
+        looks.append(None)
+        try:
+            await asyncio.sleep(600)
+        finally:
+            raise errors.SourceError("the connection could not be closed")
+
+    looks = []
+    with follow(Policy(9), channel):
+        monkeypatch.setattr(feeds, "newest_version", stuck)
+        wait_until(lambda: looks)
+    assert len(looks) == 1
 
 
 def test_a_channel_that_is_made_again_is_noticed(tmp_path):
@@ -416,10 +432,10 @@ class TestThroughADaemon:
             wait_until(lambda: self.leases(client) == 1)
             publish()
             advance(one, publish())
-            advance(other, 2)  # The daemon no longer holds these.
-            advance(other, 1)
+            advance(other, 1)  # The daemon no longer holds these.
+            advance(other, 2)
             ours = (it for it in client.models() if it.source == str(channel))
-            assert sorted(it.version for it in ours) == [1, 4]
+            assert sorted(it.version for it in ours) == [2, 4]
         assert_holds(attached, 4), assert_holds(own, 1)
         assert is_attached(attached.up.weight) and addresses(own) == before
 

@@ -38,7 +38,7 @@ from streamer.regions import Placed
 from streamer.resident.filling import layout_for
 from streamer.resolve.channels import newest_version, resolve_update
 from streamer.resolve.held import index_grant
-from streamer.runtime.job import Job, open_job
+from streamer.runtime.job import Job, open_job, raise_if_task_cancelled
 from streamer.sources.base import Reader, Source
 from streamer.sources.memory import BytesReader
 from streamer.spec import LoadSpec
@@ -226,6 +226,7 @@ class _NameFeed(Feed):
                 async with aclosing(self._client.watch(self._model)) as moves:
                     async for _ in moves:
                         wake()
+            raise_if_task_cancelled()
             await asyncio.sleep(_WATCH_AGAIN_SECONDS)
 
     async def _status(self) -> ModelStatus:

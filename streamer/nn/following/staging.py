@@ -10,7 +10,7 @@ from contextlib import aclosing, suppress
 
 from streamer.config import Config
 from streamer.errors import NotFoundError, UnknownModelError
-from streamer.runtime.job import open_job
+from streamer.runtime.job import open_job, raise_if_task_cancelled
 
 from .feeds import Feed, Offer, Version
 from .swap import Holder, Swap
@@ -80,6 +80,7 @@ class Stager:
             while True:
                 self._woken.clear()
                 await self._look()
+                raise_if_task_cancelled()
                 with suppress(TimeoutError):
                     # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
                     async with asyncio.timeout(self._interval):
