@@ -1,7 +1,6 @@
 """Finding a channel's versions, and the cheapest way to the bytes of one."""
 
 import secrets
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -25,6 +24,7 @@ from streamer.formats.channel.manifest import (
     checked,
     part_name,
 )
+from streamer.formats.channel.prefetch import prefetched
 from streamer.formats.channel.source import Base, Delta, VersionSource
 from streamer.formats.index import Index
 from streamer.formats.parsing import Context, map_io, truncated
@@ -38,7 +38,7 @@ from streamer.units import MiB
 from streamer.urls import join, redact, scheme_of
 
 _ATTEMPTS = 5
-_PREFETCH_BYTES, _REQUEST_BYTES = 32 * MiB, 2 * MiB
+_PREFETCH_BYTES = 32 * MiB
 
 
 async def newest_version(job: Job, channel: str) -> Published:
@@ -174,34 +174,18 @@ class Versions:
         for (it, n), part in zip(paths, parts, strict=True):
             if part.size != it.parts[n]:
                 raise truncated(part, it.parts[n])
-        each, tables = iter(parts), map_io(self._job, Manifest.patches, chain)
+        tables, nbytes = map_io(self._job, Manifest.patches, chain), sum(it.size for it in parts)
+        # With the base at hand, a request for each read's patches would be most of the wait.
+        if held and self._prefetch and nbytes <= _PREFETCH_BYTES:
+            self._job.claim_memory(self._channel.name, nbytes)
+            parts = prefetched(self._job, parts)
+        each = iter(parts)
         deltas = [
             Delta(table, [(next(each), 0) for _ in it.header.parts])
             for it, table in zip(chain, tables, strict=True)
         ]
-        # With the base at hand, a request for each read's patches would be most of the wait.
-        if held and self._prefetch and sum(part.size for part in parts) <= _PREFETCH_BYTES:
-            deltas = self._prefetched(deltas)
         name = self._channel.child(self._head.folder(version)).name
         return VersionSource(self._job, name, manifest, contents, base, deltas)
-
-    def _prefetched(self, deltas: list[Delta]) -> list[Delta]:
-        spans = [
-            (part, start, min(step, part.size - start))
-            for delta in deltas
-            for part, _ in delta.parts
-            for step in [part.size + 1 if part.sequential else _REQUEST_BYTES]
-            for start in range(0, part.size, step)
-        ]
-        self._job.claim_memory(self._channel.name, 2 * sum(span[2] for span in spans))
-        fetched = map_io(self._job, lambda span: span[0].read(*span[1:]), spans)
-        pieces: defaultdict[Source, list[bytes]] = defaultdict(list)
-        for (part, _, _), data in zip(spans, fetched, strict=True):
-            pieces[part].append(data)
-        return [
-            it._replace(fetched=[b"".join(pieces.pop(part, ())) for part, _ in it.parts])
-            for it in deltas
-        ]
 
     def _worth_using(self, held: Base, target: Header, layout: Layout) -> Base | None:
         first = max(target.start, self._head.oldest - 1, target.version - MAX_CHAIN)

@@ -10,7 +10,7 @@ def small_blocks(monkeypatch):
     """So that a tiny model spans many blocks and several files of a delta."""
     monkeypatch.setattr(snapshot, "BLOCK_BYTES", 4096)
     monkeypatch.setattr(snapshot, "PART_BYTES", 20_000)
-    monkeypatch.setattr("streamer.resolve.channels._REQUEST_BYTES", 3000)
+    monkeypatch.setattr("streamer.formats.channel.prefetch._REQUEST_BYTES", 3000)
 
 
 @pytest.fixture

@@ -27,8 +27,6 @@ class Delta(NamedTuple):
     patches: npt.NDArray[Any]
     parts: Sequence[tuple[Source, int]]
     """The file that holds each part, and where the part starts in it."""
-    fetched: Sequence[bytes] = ()
-    """The parts' bytes, if they are in memory already."""
 
 
 class Base(NamedTuple):
@@ -73,7 +71,7 @@ class VersionSource(Source):
         self.extents = self._extents(base)
         self.starts = [extent.start for extent in self.extents]
         bases = {extent.source for extent in self.extents if extent.source}
-        parts = {source for delta in deltas if not delta.fetched for source, _ in delta.parts}
+        parts = {source for delta in deltas for source, _ in delta.parts}
         self.sequential = any(source.sequential for source in bases)
         patched = sum(int(delta.patches["size"].sum()) for delta in deltas)
         # Small deltas take more patching than fetching, and many readers would only get in the way.
@@ -206,10 +204,7 @@ class _VersionReader(Reader):
             patches, copies = [], []
             for delta, (_, kind, width, part, offset, nbytes) in found[block]:
                 file, lead = delta.parts[part]
-                if delta.fetched:
-                    held = _Run(file, offset, fetched=memoryview(delta.fetched[part])[offset:])
-                else:
-                    held = patch_runs.add(file, lead + offset, nbytes)
+                held = patch_runs.add(file, lead + offset, nbytes)
                 patches.append((kind, width, nbytes, held))
             needs_base, at = not patches or patches[0][0] != Kind.WHOLE, block * size
             for first, last, base, offset in source.extents_in(at, at + size):
