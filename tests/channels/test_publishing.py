@@ -37,6 +37,13 @@ def test_a_delta_is_under_a_hundredth(channel):
     assert size_of(channel, 2) < nbytes(model) / 100
 
 
+def test_changes_that_lie_far_apart(channel):
+    first = {"w": torch.zeros(1 << 20, dtype=torch.uint8)}
+    second = {"w": first["w"].index_fill(0, torch.tensor([5, 300, 70_000, (1 << 20) - 1]), 1)}
+    with Publisher(channel) as publisher:
+        assert_has(channel, {publisher.publish(it): it for it in (first, second)})
+
+
 def test_large_deltas_bring_the_next_full_version_forward(channel):
     model = {"w": random_tensor((100_000,), torch.uint8)}
     versions = publish_steps(channel, 22, model, share=0.5)  # Each delta is an eighth or more.

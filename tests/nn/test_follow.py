@@ -432,10 +432,10 @@ class TestThroughADaemon:
             wait_until(lambda: self.leases(client) == 1)
             publish()
             advance(one, publish())
-            advance(other, 1)  # The daemon no longer holds these.
-            advance(other, 2)
+            for earlier in (3, 2, 1):  # The daemon holds only one of these.
+                advance(other, earlier)
             ours = (it for it in client.models() if it.source == str(channel))
-            assert sorted(it.version for it in ours) == [2, 4]
+            assert sorted(it.version for it in ours) == [1, 4]
         assert_holds(attached, 4), assert_holds(own, 1)
         assert is_attached(attached.up.weight) and addresses(own) == before
 

@@ -63,12 +63,16 @@ def apply(block: Bytes, kind: int, width: int, patch: Buffer) -> None:
         block[:] = np.frombuffer(patch, np.uint8).reshape(len(block))
         return
     elements, row = block.view(f"<u{width}"), width + _GAP_BYTES * (kind == Kind.SPARSE)
-    planes = np.frombuffer(inflate(patch, len(elements) * row), np.uint8).reshape(row, -1)
+    plain = inflate(patch, len(elements) * row)
+    planes = np.frombuffer(plain, np.uint8).reshape(row, -1)
     flips = _joined(planes[-width:])
     if kind == Kind.DENSE:
         elements ^= flips.reshape(len(elements))
         return
-    places = _joined(planes[:_GAP_BYTES]).astype(np.intp).cumsum()
+    # Each call to numpy hands the GIL over, so spend none on upper planes that are all zeros.
+    half = 2 * planes.shape[1]
+    gaps = planes[: 2 if plain[half : 2 * half] == bytes(half) else _GAP_BYTES]
+    places = _joined(gaps).cumsum(dtype=np.intp)
     if not len(places) or places[-1] >= len(elements):
         raise ValueError("it reaches past its block")
     elements[places] ^= flips
