@@ -201,7 +201,7 @@ class Request:
 
     def _open(self, **changes: Any) -> Checkpoint:
         self._has_opened = (self.whole or self)._has_opened = True
-        options = self.options | {"dtype": None} | changes
+        options: dict[str, Any] = {**self.options, "dtype": None, **changes}
         options["transform"] = options["transform"] and self._transform
         return streamer.open(**options)
 
