@@ -19,6 +19,8 @@ _CONTAINER = re.compile(r"(abfss?|wasbs?)://[\w$-]+@[^@/?#]+(?![^/?#])[^?#]*", r
 _LINK = re.compile(
     r"::(?![0-9a-fA-F:.]*\])"
 )  # Between the URLs of a chain, and in no IPv6 address.
+# In the URLs of our own sources, `::` is part of a key.
+_CHAIN = re.compile(r"(?i)(?!(https?|file|s3|gs|az|hf|oci|abfss?|wasbs?|streamer):)[\w+.-]+://.*::")
 _LOGIN = re.compile(r"((?:^|::)[\w+.-]+://)([^/]*)@")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
@@ -75,7 +77,7 @@ def join(folder: str, path: str) -> str:
     """The source for `path` within a folder. A web URL keeps its query, which may be its token."""
     if scheme_of(folder) == "oci" and not re.search(r"://[^/]*/.*[:@]", folder):
         folder = f"{folder.rstrip('/')}:latest"  # Only a tag tells a path from the repository.
-    elif re.match(r"(?!(https?|file|s3|gs|az|hf|oci|abfss?|wasbs?):).*://.*::", folder):
+    elif _CHAIN.match(folder):
         folder = "/".join(split_store(folder))
     if scheme_of(folder) not in ("http", "https", "file"):
         return f"{folder.rstrip('/')}/{path}"
