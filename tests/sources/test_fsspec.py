@@ -190,6 +190,13 @@ def test_a_daemon_reads_only_what_allow_names(ftp, model):
     assert not opens(f"ftp://{ftp.host}@127.0.0.1:1/m", f"ftp://{ftp.host}")
 
 
+@pytest.mark.parametrize("end", ["?", "#", "::]@[::1]"])
+def test_a_login_cannot_name_another_host(ftp, model, end):
+    allowed = "ftp://127.0.0.1:1"
+    with pytest.raises(OptionError, match="not a valid URL"):
+        opens(f"ftp://{USER}:{PASSWORD}@{ftp.host}{end}@127.0.0.1:1/config.json", allowed)
+
+
 def test_a_whole_scheme_does_not_allow_a_forbidden_address(ftp, model, monkeypatch):
     monkeypatch.setattr(allow, "_METADATA", [ip_network("127.0.0.1")])
     url = ftp.url(model / "config.json")

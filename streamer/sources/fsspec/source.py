@@ -41,13 +41,15 @@ def fsspec_location(job: Job, url: str) -> "FsspecLocation":
         if scheme_of(link) is None:
             continue
         try:
-            # A password with a bare `/`, `?` or `#` would pass for a port, and be shown.
-            if urlsplit(link).port is None and re.search(r"^[^/]*[?#\\]", link.partition("://")[2]):
+            _ = urlsplit(link).port  # A password with a bare `/` would pass for one, and be shown.
+            # fsspec ends the host at these, so it would log in to another than the guard has seen.
+            if re.search(r"[?#\\]|::", link.partition("://")[2].partition("/")[0]):
                 raise ValueError
         except ValueError:
             raise OptionError(
-                f"the {scheme_of(url)}:// source is not a valid URL; check its host and port, and "
-                "give a password with `/`, `?` or `#` in fsspec's settings"
+                f"the {scheme_of(url)}:// source is not a valid URL; check its host and port, "
+                "write an IPv6 address in full, and give a password with `/`, `?`, `#` or `::` in "
+                "fsspec's settings"
             ) from None
     refuse_signature(url)
     return FsspecLocation(job, root, key)
