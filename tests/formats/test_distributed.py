@@ -332,6 +332,19 @@ def test_torchs_settings_for_saving(tmp_path):
         assert_identical(streamer.load(tmp_path, verify=True), wholes(state))
 
 
+@pytest.mark.parametrize("scale", [None, torch.tensor(2.0)])
+def test_weights_that_were_trained_with_float8_all_gather(tmp_path, scale):
+    float8 = pytest.importorskip("torchao.float8.fsdp_utils")
+    weight = torch.randn(16, 32)
+    wrapped = float8.WeightWithDynamicFloat8CastTensor(
+        weight, float8.LinearMMConfig(), torch.float8_e4m3fn, scale
+    )
+    save({"w": wrapped}, (1,), tmp_path)
+    assert type(wrapped).__name__.encode() in (tmp_path / "__0_0.distcp").read_bytes()
+    assert_identical(torch_load(dcp.FileSystemReader(tmp_path)), {"w": weight})
+    assert_identical(streamer.load(tmp_path, verify=True), {"w": weight})
+
+
 def test_values_that_are_not_tensors(tmp_path):
     state = {"w": torch.ones(2), "pair": (torch.ones(MiB), 1), "step": 3}
     dcp.async_save(state, checkpoint_id=tmp_path).result()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from streamer.formats.parsing import Crc32
 from streamer.formats.pytorch.archive import MAGIC
-from streamer.formats.pytorch.objects import PickleError, Tensor
+from streamer.formats.pytorch.objects import Global, Node, PickleError, Tensor
 from streamer.formats.pytorch.unpickler import UnfinishedError, unpickle
 from streamer.formats.pytorch.vocabulary import Vocabulary
 
@@ -23,6 +23,7 @@ _LOCAL = struct.Struct("<4s22xHH")
 _DESCRIPTOR = struct.Struct("<4sII")
 _DESCRIPTOR_MAGIC = b"PK\7\x08"
 _END_MAGIC = b"PK\5\6"
+_FLOAT8_WEIGHT = "torchao.float8.fsdp_utils.WeightWithDynamicFloat8CastTensor"
 
 
 class Header(NamedTuple):
@@ -45,7 +46,7 @@ def parse_header(data: bytes, vocabulary: Vocabulary) -> Header:
             root, stop = unpickle(data, start, vocabulary)
             if type(root) is not Tensor:
                 raise PickleError("it holds no tensor")
-            tensor = root
+            tensor = _unwrapped(root)
         elif (stop := data.find(_DESCRIPTOR_MAGIC, start)) < 0:
             raise UnfinishedError("it ends early")
         if (position := stop + DESCRIPTOR_BYTES + 4) > len(data):
@@ -89,6 +90,14 @@ class TrailingCrc32:
     def digest(self) -> bytes:
         stored: int = _DESCRIPTOR.unpack(self._last)[1]
         return (self._crc.value ^ stored).to_bytes(4, "big")
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """FSDP's float8 all-gather wraps each weight, and leaves its values at their full precision."""
+    match tensor.parts:
+        case (_, (_, Global(name), _, Node(pairs=["_tensor", Tensor() as inner, *_]))):
+            return inner if name == _FLOAT8_WEIGHT else tensor
+    return tensor
 
 
 def _record_at(data: bytes, position: int) -> tuple[bytes, int]:
