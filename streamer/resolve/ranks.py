@@ -89,6 +89,12 @@ def _joined(
                 f"{first.name} is one rank's file, and no other rank's is beside it, so its "
                 "tensors are whole only if one rank saved them; save with enable_consolidation=True"
             )
+        elif len(named) == len(parts) and len(ranks) < max(ranks, default=0):
+            absent_rank = next(rank for rank in count(1) if rank not in ranks)
+            job.warn(
+                f"{folder} has no file shard-{absent_rank:05}-*, though it has a later rank's, so "
+                "tensors may be missing; fetch every rank's files from one finished save"
+            )
         return [part for _, part in named]
     if len({it.files for it in found}) > 1:
         raise FormatError(f"{folder} holds the files of several saves; remove the older ones")

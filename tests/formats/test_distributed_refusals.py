@@ -180,6 +180,14 @@ def test_rank_files_that_are_missing(tmp_path, origin):
             files[file].write_bytes(data)
 
 
+@later_torch
+def test_a_missing_rank_that_had_only_whole_tensors(tmp_path):
+    save_rank_files({name: torch.ones(9) for name in "abc"}, (3,), tmp_path)
+    next(tmp_path.glob("shard-00002-*")).unlink()
+    with pytest.warns(StreamerWarning, match="no file shard-00002-.*tensors may be missing"):
+        assert len(streamer.load(tmp_path)) == 2
+
+
 def test_nothing_in_the_metadata_is_run(folder):
     class Touch:
         def __reduce__(self):
