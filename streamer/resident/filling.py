@@ -56,7 +56,9 @@ def model_id(index: Index, spec: LoadSpec, device: str) -> str:
     ]
     include = None if spec.include is None else sorted(set(spec.include))
     how = (device, str(spec.dtype), include, sorted(set(spec.exclude)), spec.verify)
-    digest = hashlib.sha256(json.dumps([files, how]).encode()).digest()
+    # A held model is one file, whichever of its stand-in's shards were asked for.
+    part = [sorted(it.name for it in index.entries)] if "resident" in index.format else []
+    digest = hashlib.sha256(json.dumps([files, how, *part]).encode()).digest()
     if spec.key is not None:
         # Use a slow hash, since ids are public and must not help to guess a passphrase.
         key = spec.key.encode(errors="replace") if isinstance(spec.key, str) else spec.key

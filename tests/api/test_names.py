@@ -150,6 +150,15 @@ def test_via_names_the_daemon(hold, client, url, tensors, monkeypatch, tmp_path)
     assert len(client.models()) == 1
 
 
+def test_each_shard_of_a_held_model_is_a_model_of_its_own(hold, client, model):  # noqa: F811
+    hold()
+    shards = sorted(streamer.model_folder(NAME).glob("model-*.safetensors"))
+    assert len(shards) > 1
+    for shard in shards:
+        stored = safetensors.torch.load_file(model / shard.name)
+        assert_identical(client.attach(client.load(shard, device="cpu").id), stored)
+
+
 def test_a_checkpoint_through_the_daemon_gets_its_own_versions_files(client, url, model):  # noqa: F811
     config = (model / "config.json").read_bytes()
     with (
