@@ -271,8 +271,9 @@ def test_code_beside_the_weights_is_never_run(tiny, tmp_path):
 )
 def test_bad_configs(tiny, changes, message):
     edit_config(tiny, **changes)
-    with pytest.raises(streamer.FormatError, match=message):
-        streamer.from_pretrained(tiny)
+    for mmap in (False, True):  # The second tries without a dry run.
+        with pytest.raises(streamer.FormatError, match=message):
+            streamer.from_pretrained(tiny, mmap=mmap)
 
 
 def test_a_model_that_fetches_a_kernel_by_itself_must_be_allowed_to(tiny, monkeypatch):

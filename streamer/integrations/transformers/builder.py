@@ -22,6 +22,8 @@ Built = tuple[Any, dict[str, Any]]
 """A model, and transformers' account of its missing and misshapen weights."""
 
 _BAD_VALUES = (AttributeError, ImportError, OSError, TypeError, ValueError)
+# Where nothing is allocated or read, these too come from the config's values.
+_DRY_FAULTS = (ArithmeticError, AssertionError, LookupError, RuntimeError)
 _FOR_DEVICES = ("device_map", "max_memory", "offload_folder", "offload_buffers", "kernel_config")
 # For any other attention or experts, transformers may fetch a kernel from the Hub.
 _BUILT_IN = (None, "eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
@@ -85,11 +87,9 @@ class ModelBuilder:
         arguments = {k: v for k, v in self.arguments.items() if k not in _FOR_DEVICES}
         if devices:
             arguments["device_map"] = {n: MetaDevice.standing_for(it) for n, it in devices.items()}
-        # Nothing is allocated or read here, so these errors too come from the config's values.
-        faults = (ArithmeticError, AssertionError, LookupError, RuntimeError)
         # Leave missing weights on `meta`. Another architecture's could fill the host's memory.
         on_meta = self._replacing("_move_missing_keys_from_meta_to_device", lambda *_, **__: None)
-        with _building(self._allow_kernels), on_meta, self._map_errors(*faults):
+        with _building(self._allow_kernels), on_meta, self._map_errors(*_DRY_FAULTS):
             return self._call(state, arguments | {"use_kernels": False})
 
     def build(self, state: Mapping[str, object]) -> Built:
@@ -113,8 +113,11 @@ class ModelBuilder:
             hook = "_finalize_model_loading"
             if (finalize := getattr(self.model_class, hook, None)) is None:
                 raise MisfitError
-            with self._replacing(hook, check):
-                yield
+            try:
+                with self._replacing(hook, check):
+                    yield
+            except _DRY_FAULTS:  # Only a dry run can tell whether the config is to blame.
+                raise MisfitError from None
 
     @contextmanager
     def _replacing(self, name: str, ours: Callable[..., Any]) -> Iterator[None]:
