@@ -28,7 +28,7 @@ class Kind(IntEnum):
 def digest(data: Buffer | Bytes) -> bytes:
     hasher = checksums.hasher()
     # Unlike the one-shot functions, `update` releases the GIL in every release of xxhash.
-    hasher.update(data.data if isinstance(data, np.ndarray) else data)
+    hasher.update(data.data if isinstance(data, np.ndarray) else memoryview(data))
     return hasher.digest()
 
 
