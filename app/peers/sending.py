@@ -193,6 +193,7 @@ async def _writable(fd: int, seconds: float) -> None:
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_writer(fd, ready.set)
     try:
-        await asyncio.wait_for(ready.wait(), seconds)
+        async with asyncio.timeout(seconds):
+            await ready.wait()
     finally:
         loop.remove_writer(fd)

@@ -60,7 +60,8 @@ async def moves_of(services: Services, view: View, name: str) -> AsyncGenerator[
             yield _event(moves.popleft()) if moves else b": alive\n\n"
             if not (moves or moved.is_set()):
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(moved.wait(), 1)
+                    async with asyncio.timeout(1):
+                        await moved.wait()
     finally:
         watchers.remove(notify)
         if not watchers:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from functools import partial
 from typing import Annotated
@@ -105,12 +105,17 @@ def add_publishing_routes(app: FastAPI, services: Services) -> None:
         return JsonReply(status_to_json(view.status(alias)))
 
 
+async def _next_in_time(chunks: AsyncIterator[bytes]) -> bytes:
+    async with asyncio.timeout(_SILENT_SECONDS):
+        return await anext(chunks)
+
+
 async def _receive(job: Job, request: Request, spool: Allocation) -> None:
     spool.segment = segment = MemfdSegment(spool.size)
     chunks, batch = request.stream(), bytearray()
     with open(segment.fd, "wb", closefd=False) as file:
         try:
-            while chunk := await asyncio.wait_for(anext(chunks), _SILENT_SECONDS):
+            while chunk := await _next_in_time(chunks):
                 batch += chunk
                 if len(batch) >= _WRITE_BYTES:
                     await job.run(file.write, batch)

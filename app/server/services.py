@@ -46,7 +46,8 @@ class Services:
     async def pause(self) -> bool:
         """Wait until a quiet stream should show that it is alive. False if it should end."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.stopping.wait(), _ALIVE_SECONDS)
+            async with asyncio.timeout(_ALIVE_SECONDS):
+                await self.stopping.wait()
         return not self.stopping.is_set()
 
 

@@ -26,7 +26,7 @@ def cast(destination: Elements, source: Elements, kinds: Cast) -> None:
     into, values = torch.from_numpy(destination).view(final), torch.from_numpy(source).view(stored)
     if values.ndim == 1 and len(values) >= _STEP and _may_widen(stored, final):
         wide = torch.empty(_STEP, dtype=torch.float32, device="cpu")
-        for part, piece in zip(into.split(_STEP), values.split(_STEP), strict=True):
+        for part, piece in zip(torch.split(into, _STEP), torch.split(values, _STEP), strict=True):
             part.copy_(wide[: len(piece)].copy_(piece))
     else:
         into.copy_(values)
