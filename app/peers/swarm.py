@@ -75,7 +75,7 @@ class Swarm:
         segment: SegmentDestination,
     ) -> None:
         """Fill every block of the segment, from peers and from the origin."""
-        may_be_cached = layout.weak_version and job.config.cache_dir
+        may_be_cached = layout.weak_version and job.config.cache_dir is not None
         if may_be_cached and await job.run(_is_from_an_earlier_load, layout.plan):
             return await execute(job, layout.plan, segment)
         etag = await job.run(lambda: etag_of(model_id, table_of(layout)))

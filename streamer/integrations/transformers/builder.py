@@ -110,9 +110,9 @@ class ModelBuilder:
             return finalize(model, settings, report)
 
         with building:
-            hook = "_finalize_model_loading"
-            if (finalize := getattr(self.model_class, hook, None)) is None:
+            if not hasattr(self.model_class, hook := "_finalize_model_loading"):
                 raise MisfitError
+            finalize = getattr(self.model_class, hook)
             try:
                 with self._replacing(hook, check):
                     yield
