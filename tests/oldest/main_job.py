@@ -81,6 +81,9 @@ def test_the_daemon_loads_casts_serves_and_restarts(start, checkpoint, tensors, 
 @pytest.mark.parametrize("mesh", [(3,), (2, 2)])
 def test_a_distributed_checkpoint_of_the_oldest_torch(tmp_path, mesh):
     state = distributed.random_state(random.Random(0), mesh)
+    if len(mesh) == 2:  # This torch cannot plan the empty pieces of a mesh of two dimensions.
+        whole, cuts = torch.arange(63.0).view(9, 7), [(0, 1), (0, 0), (None, 1)]
+        state = {f"t{n}": distributed.Cut(whole, *dims) for n, dims in enumerate(cuts)}
     distributed.save(state, mesh, tmp_path, thread_count=2)
     expected = distributed.torch_load(FileSystemReader(tmp_path))
     assert_identical(expected, distributed.wholes(state))

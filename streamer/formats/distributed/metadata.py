@@ -78,7 +78,7 @@ class _Record:
 class _Dataclasses(Vocabulary):
     """No call is made. Each piece buys more opcodes, as a torch file's tensors do."""
 
-    steps_per_tensor: int = 320  # torch spends 130 to 220, with those that `_records` counts.
+    steps_per_tensor: int = 320  # torch spends 100 to 150, with those that `_records` counts.
 
     def call(self, function: object, arguments: tuple[Any, ...]) -> object:
         name = function.name if type(function) is Global else "an object"
