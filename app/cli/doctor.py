@@ -50,7 +50,7 @@ def doctor(
 ) -> None:
     """Check this machine for what would slow or stop a load. Exits with 1 if a check fails."""
     findings = [*gpus(), huge_pages(), shared_huge_pages(), host_memory(), open_files(), threads()]
-    findings += daemon(url, socket)
+    findings += [https(), *daemon(url, socket)]
     if cache_dir is not None:
         findings.append(folder("cache", cache_dir))
     if state_dir is not None:
@@ -113,6 +113,16 @@ def _try_gpu(index: int) -> Iterator[Finding]:
             yield Finding(check, "ok", trial())
         except Exception as error:  # A broken driver can raise any kind of error.
             yield Finding(check, "fail", str(error), fix)
+
+
+def https() -> Finding:
+    from streamer.sources.http.openssl import can_decrypt_in_bulk
+
+    if can_decrypt_in_bulk():
+        return Finding("https", "ok", f"{ssl.OPENSSL_VERSION} decrypts in bulk, without the GIL")
+    cause = "this Python's OpenSSL cannot be called directly, as when it is linked statically"
+    fix = "use a Python that is linked to a shared OpenSSL, such as Debian's or conda-forge's"
+    return Finding("https", "warn", f"{cause}, so HTTPS takes the GIL for every 16 KiB", fix)
 
 
 def huge_pages(root: Path = Path("/")) -> Finding:

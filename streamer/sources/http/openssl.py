@@ -9,6 +9,7 @@ import _ssl
 import ctypes
 import errno
 import select
+import socket
 import ssl
 import sys
 import weakref
@@ -115,6 +116,15 @@ def decryptor_for(secured: ssl.SSLSocket) -> Decryptor:
     if library and connection and library.SSL_get_fd(connection) == secured.fileno():
         return _BulkDecryptor(secured, library, connection)
     return Decryptor(secured)
+
+
+def can_decrypt_in_bulk() -> bool:
+    """Try it on a socket that connects to nothing."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    ours, theirs = socket.socketpair()
+    with ours, theirs, context.wrap_socket(ours, False, False, server_hostname="none") as secured:
+        (decryptor := decryptor_for(secured)).close()
+    return isinstance(decryptor, _BulkDecryptor)
 
 
 def _connection_of(secured: ssl.SSLSocket) -> int | None:

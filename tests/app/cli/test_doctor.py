@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from streamer.devices import cuda, memory
+from streamer.sources.http import openssl
 from streamer_app.cli import cli
 from streamer_app.cli import doctor as checks
 
@@ -31,6 +32,12 @@ def test_beside_a_daemon(daemon, tmp_path):
     assert {"gpu", "pinning", "huge pages", "shared pages", "memory", "open files"} < set(found)
     assert [found[check]["status"] for check in ("daemon", "socket", "cache")] == ["ok"] * 3
     assert not list(tmp_path.iterdir())
+
+
+def test_a_static_openssl_is_named(monkeypatch):
+    assert checks.https().status == "ok"
+    monkeypatch.setattr(openssl, "_library", lambda: None)
+    assert checks.https().status == "warn" and "shared OpenSSL" in checks.https().fix
 
 
 def test_a_socket_that_is_not_shared(daemon, tmp_path):
