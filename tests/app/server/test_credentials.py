@@ -213,7 +213,9 @@ def test_broken_files_leave_the_last_good_ones_in_force(pair, trusted):
     wait_until(lambda: not stale(pair, own))
 
 
-@pytest.mark.parametrize("text", [None, "", "\n", "short", OWN[:4], "a b", "\0" * 32, f"{OWN}\nx"])
+@pytest.mark.parametrize(
+    "text", [None, "", "\n", "short", OWN[:4], "a b", "\0" * 32, f"{OWN}\nx"], ids=range(8)
+)
 async def test_a_broken_token_file_opens_nothing(text, tmp_path):
     (path := tmp_path / "token").write_text(TEAM)
     keyring = keyring_of(token_file=path)
