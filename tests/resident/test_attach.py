@@ -163,7 +163,7 @@ def test_the_socket_refuses_nonsense_and_goes_on(daemon, client, checkpoint, ten
     client.load(checkpoint, name="m")
     requests = [[], {"name": 5}, {"name": "m", "protocol": 99}]
     frames = [wire.frame(json.dumps(request).encode()) for request in requests]
-    for message in (*frames, wire.frame(b"[" * 9000), wire.frame(b"\xff"), b"GET / HT"):
+    for message in (*frames, wire.frame(b"[" * 9000), wire.frame(b"\xff"), b"no frame"):
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(daemon.call("GET", "/healthz")[1]["socket"])
             connection.sendall(message)

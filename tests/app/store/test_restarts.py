@@ -176,7 +176,7 @@ def test_a_load_via_a_daemon_that_stops_goes_on_directly(start, sized, origin):
     with pytest.warns(streamer.StreamerWarning, match="directly"), ThreadPoolExecutor(6) as threads:
         url = f"{origin.url}/{path.name}"
         loads = [threads.submit(streamer.load, url, via=client) for _ in range(6)]
-        wait_until(lambda: sum(not answer.start for answer in origin.answers) == 6)
+        wait_until(lambda: sum(it.status < 300 and not it.start for it in origin.answers) >= 6)
         wait_until(client.models)
         daemon.process.terminate()
         daemon.process.wait(20)
