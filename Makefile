@@ -56,6 +56,7 @@ test-image:
 
 bench: $(VENV)/.has-bench $(VENV)/.has-modelexpress
 	! command -v nvidia-smi >/dev/null || $(BIN)/python -m pip install --quiet instanttensor || true
+	$(BIN)/python -m compileall -q streamer app tests benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-overhead: $(STANDIN)
