@@ -15,7 +15,7 @@ from .suite import failures, run_rows, write_results
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS | SCENARIOS)}")
 parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--data", type=Path, default=DEFAULT_FOLDER, help="for 15 GB of checkpoints")
+parser.add_argument("--data", type=Path, default=DEFAULT_FOLDER, help="for 20 GB of checkpoints")
 parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"))
 arguments = parser.parse_args()
 if unknown := set(arguments.rows) - set(ROWS | SCENARIOS):
