@@ -3,11 +3,13 @@
 import copy
 import errno
 import itertools
+import math
 import os
 import pickle
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -24,6 +26,8 @@ from streamer.sources.http.connection import Connection
 from streamer.sources.http.limit import ConcurrencyLimit, Slot, limit_for
 from streamer.sources.http.retry import retry
 from streamer.sources.http.stalls import TransientError
+from streamer.sources.http.transport import ConnectionPool
+from streamer.urls import origin_of
 from tests.conftest import require_program
 from tests.rigs.origin import Handler, start_origin
 from tests.rigs.processes import start_nginx
@@ -274,3 +278,16 @@ def test_running_out_of_descriptors_lowers_the_limit(url, tensors, monkeypatch, 
     else:
         with pytest.raises(BudgetError, match="ulimit -n"):
             streamer.load(url, config=Config(retries=1))
+
+
+def test_an_overdue_connection_closes_idle_ones_but_none_that_is_between_requests():
+    with closing(Job(streamer.Config())) as job:
+        ours, other = (ConnectionPool(job, origin_of("http://127.0.0.1:1"), None) for _ in "ab")
+        for pool in (ours, other):
+            pool.idle.append(Connection())
+            pool.given_back = math.inf
+        ours._make_room()
+        assert (len(ours.idle), len(other.idle)) == (1, 0)
+        ours.given_back = -math.inf
+        ours._make_room()
+        assert not ours.idle

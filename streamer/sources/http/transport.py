@@ -12,6 +12,7 @@ import os
 import socket
 import ssl
 import threading
+import time
 import urllib.request
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -33,6 +34,7 @@ from .connection import Connection
 from .stalls import NoDescriptorError, ServerStats, StallDetector, TransientError, interruptibly
 
 _Address = tuple[int, Any]
+_BETWEEN_REQUESTS = 0.1
 _DROPPED = (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError, ssl.SSLZeroReturnError)
 _HEADERS = {"Accept": "*/*", "Accept-Encoding": "identity", "User-Agent": "tensor-streamer"}
 # The pools of every job, since a server counts the idle connections of them all against its cap.
@@ -79,6 +81,8 @@ class ConnectionPool:
         self, job: Job, origin: Origin, ca_bundle: str | None, may_use_proxy: bool = True
     ) -> None:
         self.idle: list[Connection] = []
+        self.given_back = 0.0
+        """When a connection last became idle."""
         self._job = job
         self._origin = origin
         self._ca_bundle = ca_bundle
@@ -114,7 +118,7 @@ class ConnectionPool:
                 connection, reused = Connection(), False
             try:
                 connection.detector = detector
-                detector.make_room = None if reused else self._close_idle
+                detector.make_room = None if reused else self._make_room
                 if not reused:
                     self._dial(connection)
                 detector.begin(self._stats)
@@ -240,6 +244,14 @@ class ConnectionPool:
         kind = DeniedError if response.status in (403, 407) else SourceError
         raise kind(f"{cause}; check https_proxy and its credentials, or use no_proxy")
 
+    def _make_room(self) -> None:
+        """Spare our own while they are only between two requests, since TLS is slow to set up."""
+        for reference in _POOLS.valuerefs():
+            is_busy = time.monotonic() < self.given_back + _BETWEEN_REQUESTS
+            pool = reference()
+            if pool and pool._origin == self._origin and not (pool is self and is_busy):
+                pool._close()
+
     def _close_idle(self, *, everywhere: bool = False) -> None:
         """Close this process's idle connections to the server, or to every server."""
         for reference in _POOLS.valuerefs():
@@ -312,6 +324,7 @@ class Reply(AbstractContextManager["Reply"]):
         if failed := self.status >= 500 or self.status in (408, 429):
             self._pool.distrust(self._connection)
         if ended and not failed and not self._response.will_close:
+            self._pool.given_back = time.monotonic()
             self._pool.idle.append(self._connection)
         else:
             self._connection.disconnect()
