@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import attrgetter
 
+from streamer.formats.columns import Columns
 from streamer.formats.index import Checksum
 from streamer.planning.blocks import Block, Slot
-from streamer.planning.columns import Columns
 from streamer.planning.plan import Plan
 from streamer.sources.base import Source
 from streamer.units import MiB, batches, power_of_two_above

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from streamer.errors import BudgetError
-from streamer.units import MiB, align, format_size
+from streamer.units import KiB, MiB, align, format_size
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +25,7 @@ Memory: TypeAlias = Union[Bytes, "torch.Tensor"]
 
 HUGE_PAGE = 2 * MiB
 
+_HEAP_PIECE = 120 * KiB  # From 128 KiB on, malloc makes a mapping instead.
 _PROT_NONE = 0
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
@@ -79,6 +80,15 @@ def allocate_for_dma(nbytes: int) -> Bytes:
     array = allocate(nbytes)
     _libc.madvise(address_of(array), nbytes, _MADV_WIPEONFORK)
     return array
+
+
+def grow_heap(nbytes: int) -> None:
+    """Make room in this thread's heap for that many bytes of small objects.
+
+    glibc would add a page at a time, and wait each time for the readers' page faults.
+    """
+    pieces = [np.empty(_HEAP_PIECE, np.uint8) for _ in range(nbytes // _HEAP_PIECE)]
+    pieces.clear()
 
 
 def trim_heap() -> None:

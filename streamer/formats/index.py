@@ -1,15 +1,14 @@
 """What a checkpoint holds and where. Formats validate these; later stages trust them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from itertools import repeat
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from streamer.dtypes import DType
 from streamer.regions import View
 from streamer.sources.base import Source
 
-Row = TypeVar("Row", bound=tuple[Any, ...])
+from .columns import column, take
 
 
 class TensorEntry(NamedTuple):
@@ -97,9 +96,7 @@ class Index:
         return whole or self.channel_id is not None
 
 
-def named_tuples(kind: type[Row], *columns: Iterable[object]) -> list[Row]:
-    """One for each row of the shortest column. Give every field, even those with defaults.
-
-    A named tuple's own constructor is a Python function, and takes three times as long.
-    """
-    return list(map(tuple.__new__, repeat(kind), zip(*columns, strict=False)))
+def named(entries: Sequence[TensorEntry], wanted: Callable[[str], object]) -> Sequence[TensorEntry]:
+    """The entries whose names are `wanted`."""
+    numbers = [number for number, name in enumerate(column(entries, "name")) if wanted(name)]
+    return entries if len(numbers) == len(entries) else take(entries, numbers)

@@ -16,10 +16,10 @@ from typing import NamedTuple
 from streamer.sources.base import Reader, Source
 from streamer.units import KiB
 
+from .columns import column
 from .index import Checksum, Index, Piece, TensorEntry
 
 _LONGEST_GAP = 8 * KiB  # The framing between two pieces is read rather than spend a request.
-_PIECES = attrgetter("pieces")
 
 
 class Segment(NamedTuple):
@@ -141,7 +141,7 @@ def _take(buffers: deque[memoryview], nbytes: int) -> tuple[list[memoryview], in
 
 
 def has_pieces(index: Index) -> bool:
-    return any(map(_PIECES, index.entries))
+    return any(column(index.entries, "pieces"))
 
 
 def with_pieces_joined(index: Index) -> Index:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from streamer.devices.copies import BATCH_BYTES, clone_all
 from streamer.devices.cuda import synchronize
-from streamer.devices.memory import trim_heap
+from streamer.devices.memory import grow_heap, trim_heap
 from streamer.devices.tensors import Batch, tensors_from_block, tensors_from_storages, to_torch
 from streamer.errors import OptionError, quote
+from streamer.formats.columns import column
 from streamer.formats.index import Index
 from streamer.planning.blocks import Block
 from streamer.planning.overlap import overlapping
@@ -23,7 +24,7 @@ from .options import Options
 
 Deliver = Callable[[Batch, Release], None]
 """Given tensors, and a function to call once they are consumed. Called on a worker thread."""
-_NAME, _SECOND = attrgetter("entry.name"), itemgetter(1)
+_SECOND = itemgetter(1)
 
 
 def chosen_by_options(index: Index, options: Options) -> Sequence[Target]:
@@ -48,7 +49,7 @@ class TensorDestination(Destination):
     tensor_bytes = 1024  # A tensor's and its storage's objects, and its place in a dict.
 
     def __init__(self, targets: Sequence[Target], options: Options, consumer: Consumer) -> None:
-        for dtype in set(map(_SECOND, targets)):
+        for dtype in set(column(targets, "dtype")):
             to_torch(dtype)  # Refuse a dtype that this torch lacks, before any byte is read.
         self._deliver = consumer.deliver
         self._transform, self._caller = options.transform, options.caller
@@ -59,6 +60,7 @@ class TensorDestination(Destination):
         self.kept = self.slabs and not self.bounded
 
     def receive(self, block: Block, memory: list[Any], release: Release) -> None:
+        grow_heap(len(block.slots) * self.tensor_bytes)
         batch = _tensors_of(block, memory)
         if self._transform is not None:
             read_only = block.mapping is not None and not block.device.is_host
@@ -102,7 +104,7 @@ def _tensors_of(block: Block, memory: list[Any]) -> Batch:
     if len(block.into) == len(block.slots):
         return [(slot.entry.name, block.into[slot.start]) for slot in block.slots]
     if block.is_plain:
-        return list(zip(map(_NAME, block.slots), memory, strict=True))
+        return list(zip(column(block.slots, "entry.name"), memory, strict=True))
     if block.starts and len(block.slots) == 1 and not block.has_views:
         entry, dtype, _, _ = block.slots[0]
         return [(entry.name, memory[0].view(to_torch(dtype)).resize_(entry.shape))]

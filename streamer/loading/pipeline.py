@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from operator import attrgetter
 
 import torch
 
@@ -12,6 +11,7 @@ from streamer.devices.tensors import Batch
 from streamer.distributed.agreement import agree_on_route
 from streamer.distributed.ranks import Ranks, joined
 from streamer.errors import OptionError
+from streamer.formats.columns import column
 from streamer.formats.index import Index
 from streamer.planning.plan import make_plan
 from streamer.planning.selection import Target, sharded
@@ -31,7 +31,6 @@ from .waves import Waves, are_arriving
 
 SourcesOrOpener = Sequence[str] | Callable[[Job], Awaitable[Index]]
 """Source strings, or a function that opens something else as an index."""
-_NAME, _SOURCE = attrgetter("entry.name"), attrgetter("entry.source")
 _PLANNED_BYTES = 400  # For each tensor: its target, its slot and its share of the reads.
 
 
@@ -66,7 +65,7 @@ async def load_index(
 
     targets, transfer = await job.run(make_ready)
     await transfer()
-    return list(map(_NAME, targets))
+    return list(column(targets, "entry.name"))
 
 
 async def open_index(job: Job, sources: SourcesOrOpener, options: Options) -> Index:
@@ -120,7 +119,7 @@ def _map_sources(
     if remote := next((file for file in index.files if file.remote), None):
         raise OptionError(f"mmap=True needs local files, and {remote.name} is not; leave it out")
     mappings = {}
-    for source in dict.fromkeys(map(_SOURCE, targets)):
+    for source in dict.fromkeys(column(targets, "entry.source")):
         try:
             if (memory := source.map()) is not None:
                 mappings[source] = memory

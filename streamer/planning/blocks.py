@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from streamer.devices import HOST, Device
 from streamer.devices.memory import Memory
 from streamer.dtypes import UINT8, DType
+from streamer.formats.columns import Columns, column, fields_of, take
 from streamer.formats.index import TensorEntry
 from streamer.regions import Placed
 from streamer.sources.base import Source
 from streamer.units import MiB, batches
 
-from .columns import Columns
 from .selection import Target
 
 if TYPE_CHECKING:
@@ -24,10 +24,7 @@ if TYPE_CHECKING:
 SLAB_BYTES = 16 * MiB
 _SMALL_BYTES = 4 * MiB  # Below this, a tensor on its own would get hardly any huge pages.
 _MAPPED_TENSORS = 256  # In a block, so that few pairs of a name and a tensor exist at once.
-_NAME, _SHAPE, _VIEW = attrgetter("name"), attrgetter("shape"), attrgetter("view")
-_SOURCE, _OFFSET, _NBYTES = attrgetter("source"), attrgetter("offset"), attrgetter("nbytes")
-_SECOND = itemgetter(1)
-_Fields = tuple[TensorEntry, DType, Device, object]  # Those of a `Target`.
+_NBYTES, _SECOND = attrgetter("nbytes"), itemgetter(1)
 
 
 class Slot(NamedTuple):
@@ -81,7 +78,7 @@ class Block:
     def placed(self) -> Iterator[Placed]:
         """One at a time, since many small records that pile up set off the garbage collector."""
         entries, dtypes, starts, sizes = self.slots.columns
-        names, shapes, views = map(_NAME, entries), map(_SHAPE, entries), map(_VIEW, entries)
+        names, shapes, views = (column(entries, field) for field in ("name", "shape", "view"))
         return zip(
             names, dtypes, shapes, map(self.start.__add__, starts), sizes, views, strict=True
         )
@@ -102,44 +99,41 @@ def lay_out(
     targets: Sequence[Target], *, slabs: bool = True, gpu_slabs: bool = False
 ) -> list[Block]:
     """Blocks in the order in which their bytes are read."""
+    ordered = _in_file_order(targets)
     blocks: list[Block] = []
-    block: Block | None = None
-    last: _Fields | None = None
-    last_offset, in_slab = -1, False
-    entries, dtypes, starts, sizes = Block(HOST).slots.columns
-    for target in zip(*_in_file_order(Columns.of(Target, targets)).columns, strict=True):
-        entry, dtype, device, into = target
-        _, stored, _, _, offset, stored_bytes, view, _ = entry
-        if offset == last_offset and last and _share(last, target):
-            entries.append(entry)
-            for column in (dtypes, starts, sizes):
-                column.append(column[-1])
+    block, last_offset, in_slab = Block(HOST), -1, False
+    firsts, starts, sizes = list[int](), list[int](), list[int]()
+    stored_as = "entry.dtype", "entry.offset", "entry.nbytes", "entry.view"
+    rows = fields_of(ordered, *stored_as, "dtype", "device", "into")
+    for number, (stored, offset, stored_bytes, view, dtype, device, into) in enumerate(rows):
+        if offset == last_offset and _share(ordered[number - 1], ordered[number]):
+            starts.append(starts[-1])
+            sizes.append(sizes[-1])
             continue
-        last, last_offset = target, offset
-        nbytes = stored_bytes
+        last_offset, nbytes = offset, stored_bytes
         if dtype is not stored:
             nbytes = nbytes // stored.itemsize * dtype.itemsize
         apart = not (device.is_host or gpu_slabs)
         small = nbytes < _SMALL_BYTES and (apart or (slabs and into is None))
-        start = block.nbytes if block else 0
+        start = block.nbytes
         if not apart:
             start += -start % device.alignment
-        fits = small and in_slab and start + nbytes <= SLAB_BYTES
-        if block is None or not fits or block.device is not device:
+        if not (small and in_slab and start + nbytes <= SLAB_BYTES and block.device is device):
             blocks.append(block := Block(device, starts=[] if apart else None))
-            entries, dtypes, starts, sizes = block.slots.columns
+            firsts.append(number)
             start, in_slab = 0, small
         if block.starts is not None and nbytes:
             block.starts.append(start)
             block.has_views |= view is not None
         if into is not None:
             block.into[start] = into
-        entries.append(entry)
-        dtypes.append(dtype)
         starts.append(start)
         sizes.append(nbytes)
         block.nbytes = start + nbytes
         block.stored_bytes += stored_bytes
+    slots = Columns(Slot, column(ordered, "entry"), column(ordered, "dtype"), starts, sizes)
+    for block, (first, stop) in zip(blocks, pairwise([*firsts, len(slots)]), strict=True):
+        block.slots = slots[first:stop]
     return blocks
 
 
@@ -151,11 +145,12 @@ def lay_out_mapped(
     Without `slabs`, a block is one host tensor or a few GPU ones.
     """
     places = {source: "cpu" if source.gpu is None else f"cuda:{source.gpu}" for source in mappings}
-    ordered = _in_file_order(Columns.of(Target, targets))
+    ordered = _in_file_order(targets)
     found: defaultdict[tuple[Source, Device], list[int]] = defaultdict(list)
     rest = []
-    for number, (entry, dtype, device, into) in enumerate(zip(*ordered.columns, strict=True)):
-        _, stored, _, source, offset, _, _, pieces = entry
+    stored_as = "entry.dtype", "entry.source", "entry.offset", "entry.pieces"
+    rows = fields_of(ordered, *stored_as, "dtype", "device", "into")
+    for number, (stored, source, offset, pieces, dtype, device, into) in enumerate(rows):
         usable = dtype is stored and into is None and not pieces and not offset % dtype.itemsize
         if usable and places.get(source) == device.name:
             found[source, device].append(number)
@@ -163,18 +158,18 @@ def lay_out_mapped(
             rest.append(number)
     blocks = []
     for (source, device), numbers in found.items():
-        entries, dtypes, _, _ = ordered.take(numbers).columns
-        starts, sizes = list(map(_OFFSET, entries)), list(map(_NBYTES, entries))
-        slots = Columns(Slot, entries, dtypes, starts, sizes)
+        own = ordered if len(numbers) == len(ordered) else take(ordered, numbers)
+        starts, sizes = column(own, "entry.offset"), column(own, "entry.nbytes")
+        slots = Columns(Slot, column(own, "entry"), column(own, "dtype"), starts, sizes)
         for first, stop in _mapped_spans(starts, sizes, device, slabs):
             nbytes = sum(map(_SECOND, set(zip(starts[first:stop], sizes[first:stop], strict=True))))
-            own, mapping = slots[first:stop], mappings[source]
-            blocks.append(Block(device, nbytes, own, stored_bytes=nbytes, mapping=mapping))
-    return blocks, ordered.take(rest)
+            part, mapping = slots[first:stop], mappings[source]
+            blocks.append(Block(device, nbytes, part, stored_bytes=nbytes, mapping=mapping))
+    return blocks, take(ordered, rest)
 
 
 def _mapped_spans(
-    starts: list[int], sizes: list[int], device: Device, slabs: bool
+    starts: Sequence[int], sizes: Sequence[int], device: Device, slabs: bool
 ) -> Iterable[tuple[int, int]]:
     """The first slot of each block, and the one after its last."""
     if slabs:  # Tensors that share a storage stay together.
@@ -186,16 +181,17 @@ def _mapped_spans(
     return pairwise([*firsts, len(starts)])
 
 
-def _in_file_order(targets: Columns[Target]) -> Columns[Target]:
-    entries, order, first = targets.columns[0], list[int](), 0
+def _in_file_order(targets: Sequence[Target]) -> Sequence[Target]:
+    entries, order, first = column(targets, "entry"), list[int](), 0
     by_source: defaultdict[Source, list[int]] = defaultdict(list)
-    for source, run in groupby(map(_SOURCE, entries)):
+    for source, run in groupby(column(entries, "source")):
         by_source[source] += range(first, first := first + len(list(run)))
+    all_offsets = column(entries, "offset")
     for numbers in by_source.values():
-        offsets = list(map(_OFFSET, map(entries.__getitem__, numbers)))
+        offsets = take(all_offsets, numbers)
         is_sorted = all(map(lt, offsets, offsets[1:]))
         order += numbers if is_sorted else sorted(numbers, key=lambda n: _position(entries[n]))
-    return targets if all(map(lt, order, order[1:])) else targets.take(order)
+    return targets if all(map(lt, order, order[1:])) else take(targets, order)
 
 
 def _position(entry: TensorEntry) -> tuple[object, ...]:
@@ -204,7 +200,7 @@ def _position(entry: TensorEntry) -> tuple[object, ...]:
     return entry.offset, entry.nbytes, entry.dtype.name, pieces
 
 
-def _share(first: _Fields, second: _Fields) -> bool:
+def _share(first: Target, second: Target) -> bool:
     (a, a_dtype, a_device, a_into), (b, b_dtype, b_device, b_into) = first, second
     return (
         (a.source, a.nbytes, a.dtype, a.pieces) == (b.source, b.nbytes, b.dtype, b.pieces)

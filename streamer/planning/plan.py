@@ -6,22 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from operator import attrgetter
 
 from streamer.config import Config
 from streamer.devices.memory import Memory
+from streamer.formats.columns import Columns, column
 from streamer.formats.index import Checksum
 from streamer.sources.base import Source
 
 from .blocks import Block, lay_out, lay_out_mapped
-from .columns import Columns
 from .partition import are_aligned
 from .reads import RangeRead, force_checks, plan_reads
 from .route import Route, number_sources, plan_route, range_requests
 from .selection import Target
 from .sizing import Sizing, fitted, size_for
-
-_PIECES = attrgetter("pieces")
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ def make_plan(
     if mapped and checks:
         checks = force_checks(checks, mapped)
     targets = Columns.of(Target, targets)
-    has_pieces = any(map(_PIECES, targets.columns[0]))
+    has_pieces = any(column(targets, "entry.pieces"))
     if route is None and (has_pieces or (checks and _read_twice(targets))):
         sources = number_sources([target.entry for target in targets], checks)
         requests = range_requests(targets, sources)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from streamer.devices import Device
 from streamer.dtypes import Cast
+from streamer.formats.columns import fields_of
 from streamer.formats.index import Checksum
 from streamer.sources.base import Source
 from streamer.units import KiB, align
@@ -137,21 +138,18 @@ def _ops_by_source(blocks: Mapping[int, Block]) -> defaultdict[Source, list[Copy
         run: list[CopyOp] = []
         offset = nbytes = first = end = 0
         cast = source = None
-        for entry, dtype, start, size in zip(*block.slots.columns, strict=True):
+        entries, *slots = block.slots.columns
+        stored = fields_of(entries, "source", "offset", "nbytes", "dtype")
+        for (file, at, length, old), dtype, start, size in zip(stored, *slots, strict=True):
             if not size or start < end:  # Empty, or a storage that is placed already.
                 continue
-            wanted = None if dtype is entry.dtype else (entry.dtype, dtype)
-            if not (
-                start == end
-                and entry.offset == offset + nbytes
-                and entry.source is source
-                and wanted == cast
-            ):
+            wanted = None if dtype is old else (old, dtype)
+            if not (start == end and at == offset + nbytes and file is source and wanted == cast):
                 if nbytes:
                     run.append(CopyOp(offset, nbytes, number, first, cast))
-                source, offset, nbytes, first, cast = entry.source, entry.offset, 0, start, wanted
+                source, offset, nbytes, first, cast = file, at, 0, start, wanted
                 run = ops[source]
-            nbytes += entry.nbytes
+            nbytes += length
             end = start + size
         if nbytes:
             run.append(CopyOp(offset, nbytes, number, first, cast))

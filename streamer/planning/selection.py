@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from streamer.devices import Device
 from streamer.dtypes import DType, after_cast
 from streamer.errors import FormatError, OptionError, quote, quote_all
-from streamer.formats.index import Index, TensorEntry
+from streamer.formats.columns import Columns, column
+from streamer.formats.index import Index, TensorEntry, named
 from streamer.formats.pieces import narrow
 from streamer.globs import first_matcher, glob_matcher
 from streamer.spec import LoadSpec, chunk
-
-from .columns import Columns
 
 if TYPE_CHECKING:
     import torch
@@ -33,7 +32,7 @@ def select(index: Index, spec: LoadSpec) -> Sequence[TensorEntry]:
     entries, unreadable = index.entries, list(index.unreadable)
     if spec.include is not None:
         wanted = glob_matcher(spec.include)
-        entries = [entry for entry in entries if wanted(entry.name)]
+        entries = named(entries, wanted)
         unreadable = list(filter(wanted, unreadable))
         if index.entries and not (entries or unreadable):
             raise OptionError(
@@ -43,7 +42,7 @@ def select(index: Index, spec: LoadSpec) -> Sequence[TensorEntry]:
             )
     if spec.exclude:
         unwanted = glob_matcher(spec.exclude)
-        entries = [entry for entry in entries if not unwanted(entry.name)]
+        entries = named(entries, lambda name: not unwanted(name))
         unreadable = [name for name in unreadable if not unwanted(name)]
     if unreadable:
         raise FormatError(
@@ -54,8 +53,8 @@ def select(index: Index, spec: LoadSpec) -> Sequence[TensorEntry]:
 
 
 def targets_for(index: Index, spec: LoadSpec, device: Device) -> Columns[Target]:
-    entries = list(select(index, spec))
-    dtypes = [entry.dtype for entry in entries]
+    entries = select(index, spec)
+    dtypes = column(entries, "dtype")
     if spec.dtype is not None:
         dtypes = [after_cast(dtype, spec.dtype) for dtype in dtypes]
     return Columns(Target, entries, dtypes, [device] * len(entries), [None] * len(entries))
@@ -67,7 +66,7 @@ def sharded(index: Index, spec: LoadSpec, warn: Callable[[str], object]) -> Inde
     if shard is None or not shard.dims:
         return index
     first_rule, dims = first_matcher(list(shard.dims)), list(shard.dims.values())
-    names = [entry.name for entry in index.entries]
+    names = list(column(index.entries, "name"))
     if names and not any(map(glob_matcher(list(shard.dims)), names)):
         message = (
             f"the shard's dims, {quote_all(list(shard.dims))}, match no tensor of "

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter, is_not
+from operator import is_not
 
 from streamer.config import Config
+from streamer.formats.columns import column
 from streamer.formats.index import Checksum
 from streamer.sources.base import Source
 from streamer.units import PAGE, KiB, MiB, align, power_of_two_above, power_of_two_below
@@ -103,8 +104,9 @@ def most_read_ahead(config: Config) -> int:
 
 
 def _needs_staging(block: Block) -> bool:
-    entries, dtypes, _, _ = block.slots.columns
-    return not block.device.is_host or any(map(is_not, map(attrgetter("dtype"), entries), dtypes))
+    return not block.device.is_host or any(
+        map(is_not, column(block.slots, "entry.dtype"), column(block.slots, "dtype"))
+    )
 
 
 def _local_readers(blocks: Collection[Block], sources: set[Source], cores: int) -> int:

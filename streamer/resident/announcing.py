@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+from streamer.formats.columns import Columns
 from streamer.planning.blocks import Block, Slot
-from streamer.planning.columns import Columns
 from streamer.planning.plan import Plan
 from streamer.units import MiB
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from streamer.errors import (
     StreamerError,
 )
-from streamer.formats.index import Index
+from streamer.formats.index import Index, named
 from streamer.protocol.client import DaemonClient
 from streamer.protocol.http_client import socket_in
 from streamer.spec import LoadSpec
@@ -89,4 +89,4 @@ def _part_of(index: Index, files: FolderFiles, taken: set[str], own: Sequence[st
     if taken.issuperset(own):
         return index
     names = {name for path in taken for name in files.held.get(path, ())}
-    return replace(index, entries=[entry for entry in index.entries if entry.name in names])
+    return replace(index, entries=named(index.entries, names.__contains__))

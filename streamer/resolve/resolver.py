@@ -9,7 +9,8 @@ from functools import partial
 
 from streamer.errors import FormatError, IntegrityError, quote, quote_all
 from streamer.formats import foreign, index_file
-from streamer.formats.index import Checksum, Index, TensorEntry
+from streamer.formats.columns import Columns, column, fields_of
+from streamer.formats.index import Checksum, Index, TensorEntry, named
 from streamer.formats.joined import has_pieces, with_pieces_joined
 from streamer.formats.parsing import Context
 from streamer.globs import selector
@@ -218,13 +219,13 @@ def _follow(job: Job, at: Source, weight_map: dict[str, str], shards: dict[str, 
     parts, left = [], list[str]()
     weight_map = _with_extra_state(weight_map, shards)
     for shard, part in shards.items():
-        entries = [entry for entry in part.entries if weight_map.get(entry.name) == shard]
-        unchecked = [entry for entry in part.unchecked if weight_map.get(entry.name) == shard]
-        unreadable = {k: why for k, why in part.unreadable.items() if weight_map.get(k) == shard}
+        is_here = partial(_is_in_shard, weight_map, shard)
+        entries, unchecked = named(part.entries, is_here), named(part.unchecked, is_here)
+        unreadable = {k: why for k, why in part.unreadable.items() if is_here(k)}
         values = {k: it for k, it in part.plain_values.items() if weight_map.get(k, shard) == shard}
         part_taken = replace(part, entries=entries, unchecked=unchecked, unreadable=unreadable)
         parts.append(replace(part_taken, plain_values=values))
-        left += [entry.name for entry in part.entries if entry.name not in weight_map]
+        left += [name for name in column(part.entries, "name") if name not in weight_map]
         left += [name for name in part.unreadable if name not in weight_map]
     index = _merge(parts)
     if len(index.entries) + len(index.unreadable) < len(weight_map):
@@ -235,6 +236,10 @@ def _follow(job: Job, at: Source, weight_map: dict[str, str], shards: dict[str, 
             f"{quote_all(left, 3)}; to load them, list them there"
         )
     return replace(index, files=[at, *index.files])
+
+
+def _is_in_shard(weight_map: dict[str, str], shard: str, name: str) -> bool:
+    return weight_map.get(name) == shard
 
 
 def _with_extra_state(weight_map: dict[str, str], shards: dict[str, Index]) -> dict[str, str]:
@@ -265,16 +270,16 @@ def _lacking(at: Source, weight_map: dict[str, str], index: Index) -> dict[str, 
 
 
 def _merge(parts: Sequence[Index]) -> Index:
-    entries: dict[str, TensorEntry] = {}
+    sources: dict[str, Source] = {}
     for part in parts:
-        if clashes := [entry.name for entry in part.entries if entry.name in entries]:
-            both = [entries[clashes[0]].source.name, part.files[0].name]
+        if clashes := [name for name in column(part.entries, "name") if name in sources]:
+            both = [sources[clashes[0]].name, part.files[0].name]
             telling = foreign.identify_folder([name.rpartition("/")[2] for name in both])
             fix = f"each is {telling[1]}" if telling else "name one file, or an index"
             raise FormatError(f"{' and '.join(both)} both hold {quote_all(clashes, 3)}; {fix}")
-        entries.update((entry.name, entry) for entry in part.entries)
+        sources.update(fields_of(part.entries, "name", "source"))
     return Index(
-        entries=list(entries.values()),
+        entries=Columns.joined(TensorEntry, [part.entries for part in parts]),
         files=[file for part in parts for file in part.files],
         format="+".join(dict.fromkeys(part.format for part in parts)),
         metadata={key: value for part in parts for key, value in part.metadata.items()},

@@ -3,14 +3,16 @@
 import json
 import math
 import re
-from itertools import accumulate, repeat
+from collections.abc import Sequence
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
 from streamer.dtypes import DTYPES
 from streamer.errors import FormatError, quote
+from streamer.formats.columns import Columns, column
 from streamer.formats.distributed import rank_files
-from streamer.formats.index import Index, TensorEntry, named_tuples
+from streamer.formats.index import Index, TensorEntry
 from streamer.formats.parsing import MAX_TENSORS, Context, is_shape, require_limit, truncated
 from streamer.sources.base import Source
 
@@ -30,7 +32,7 @@ _DTYPES = {code: DTYPES[name] for code, name in TORCH_NAMES.items()}
 
 # JSON objects are parsed as tuples of pairs: duplicate keys stay visible, at no cost per tensor.
 _JSON = json.JSONDecoder(object_pairs_hook=tuple)
-_Contents = tuple[dict[str, str], list[TensorEntry]]
+_Contents = tuple[dict[str, str], Sequence[TensorEntry]]
 
 
 def matches(head: bytes) -> bool:
@@ -90,8 +92,7 @@ def _compact(source: Source, header: bytes) -> _Contents | None:
         if first != "{" and not (first.startswith('{"') and first.endswith(",")):
             return None
         metadata, fields = _top_level(source, first.removesuffix(",").encode() + b"}")
-        names, kinds = parts[1::5], parts[2::5]
-        starts, stops = list(map(int, parts[3::5])), list(map(int, parts[4::5]))
+        names, kinds, starts, stops = (parts[at::5] for at in range(1, 5))
         samples = {}
         for kind, row in dict(zip(kinds, range(len(kinds)), strict=True)).items():
             text = f'{kind},"data_offsets":[{starts[row]},{stops[row]}]}}'
@@ -99,19 +100,20 @@ def _compact(source: Source, header: bytes) -> _Contents | None:
     except (UnicodeDecodeError, FormatError):
         return None
     alike = list(map(samples.__getitem__, kinds))
-    dtypes, shapes = map(attrgetter("dtype"), alike), map(attrgetter("shape"), alike)
-    sizes = list(map(attrgetter("nbytes"), alike))
-    ends, base = list(accumulate(sizes)), 8 + len(header)
+    dtypes, shapes, sizes = (column(alike, field) for field in ("dtype", "shape", "nbytes"))
+    offsets = list(accumulate(sizes, initial=8 + len(header)))
     if (
         fields
         or len({*names, "__metadata__"}) <= len(names)
         or not all(sample.nbytes for sample in samples.values())  # Empty ones must be sorted.
-        or (starts, stops, source.size) != ([0, *ends[:-1]], ends, base + ends[-1])
+        or starts != ["0", *stops[:-1]]  # A number has only one spelling.
+        or list(map(int, stops)) != list(accumulate(sizes))
+        or offsets.pop() != source.size
     ):
         return None
-    offsets = map(base.__add__, starts)
-    rows = (names, dtypes, shapes, repeat(source), offsets, sizes, repeat(None), repeat(()))
-    return metadata, named_tuples(TensorEntry, *rows)
+    sources, views, pieces = ([same] * len(names) for same in (source, None, ()))
+    rows = Columns(TensorEntry, names, dtypes, shapes, sources, offsets, sizes, views, pieces)
+    return metadata, rows
 
 
 def _top_level(source: Source, header: bytes) -> tuple[dict[str, str], dict[str, Any]]:
