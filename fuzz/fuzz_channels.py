@@ -7,11 +7,12 @@ An input's first byte says what the rest is: a piece of a version, a head, or on
 
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import atheris
 import numpy as np
 import zstandard
+
+from .running import run
 
 with atheris.instrument_imports(include=["streamer.formats.channel"]):
     from streamer.formats.channel.head import FOLDER, Head, parse_head
@@ -40,12 +41,7 @@ def fuzz(data):
 
 def main():
     corpus, *flags = sys.argv[1:]
-    Path(corpus).mkdir(parents=True, exist_ok=True)
-    for number, seed in enumerate(SEEDS):
-        Path(corpus, f"seed-{number}").write_bytes(bytes([number]) + seed)
-    defaults = ["-timeout=20", "-rss_limit_mb=1500", f"-artifact_prefix={corpus}/"]
-    atheris.Setup([sys.argv[0], corpus, *defaults, *flags], fuzz)
-    atheris.Fuzz()
+    run(fuzz, {f"seed-{n}": bytes([n]) + seed for n, seed in enumerate(SEEDS)}, corpus, flags)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ import atheris
 
 from tests.formats.distributed import seed_checkpoint
 
+from .running import run
+
 with atheris.instrument_imports(include=["streamer.formats"]):
     from streamer.formats import index_file
     from streamer.formats.distributed import rank_files
@@ -75,15 +77,12 @@ def fuzz(descriptors, target, data):
 
 def main():
     target, corpus, *flags = sys.argv[1:]
-    Path(corpus).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         file, _ = seed_checkpoint(target, Path(folder))
-        Path(corpus, "seed").write_bytes(file.read_bytes())
+        seeds = {"seed": file.read_bytes()}
         descriptors = {it.name: os.open(it, os.O_RDWR) for it in sorted(Path(folder).iterdir())}
     warnings.simplefilter("ignore")
-    defaults = ["-timeout=20", "-rss_limit_mb=1500", f"-artifact_prefix={corpus}/"]
-    atheris.Setup([sys.argv[0], corpus, *defaults, *flags], partial(fuzz, descriptors, file.name))
-    atheris.Fuzz()
+    run(partial(fuzz, descriptors, file.name), seeds, corpus, flags)
 
 
 if __name__ == "__main__":

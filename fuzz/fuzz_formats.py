@@ -15,6 +15,8 @@ from pathlib import Path
 import atheris
 import torch
 
+from .running import run
+
 with atheris.instrument_imports(include=["streamer.formats"]):
     from streamer.formats import index_file
     from streamer.formats.parsing import Context
@@ -87,19 +89,13 @@ def fuzz_pickle(data):
 
 def main():
     target, corpus, *flags = sys.argv[1:]
-    Path(corpus).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "weights.bin")
         seeds = {kind: seed_file(kind, path) for kind in SEEDS[target]}
         if target == "pickle":
             seeds = {f"protocol-{n}": seed_pickle(path, n) for n in (1, 2, 5)}
-        for name, data in seeds.items():
-            Path(corpus, name).write_bytes(data)
     warnings.simplefilter("ignore")
-    defaults = ["-timeout=20", "-rss_limit_mb=1500", f"-artifact_prefix={corpus}/"]
-    fuzz = fuzz_pickle if target == "pickle" else fuzz_file
-    atheris.Setup([sys.argv[0], corpus, *defaults, *flags], fuzz)
-    atheris.Fuzz()
+    run(fuzz_pickle if target == "pickle" else fuzz_file, seeds, corpus, flags)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,10 @@ An input's first byte says what the rest is: a tar, a compressed tar, a manifest
 """
 
 import sys
-from pathlib import Path
 
 import atheris
+
+from .running import run
 
 with atheris.instrument_imports(include=["streamer.sources.oci"]):
     from streamer.sources.oci.registry import parse_challenge
@@ -39,13 +40,12 @@ def fuzz(data):
 
 def main():
     corpus, *flags = sys.argv[1:]
-    Path(corpus).mkdir(parents=True, exist_ok=True)
-    for kind, (seeds, _) in enumerate(TARGETS):
-        for number, seed in enumerate(seeds):
-            Path(corpus, f"seed-{kind}-{number}").write_bytes(bytes([kind]) + seed)
-    defaults = ["-timeout=20", "-rss_limit_mb=1500", f"-artifact_prefix={corpus}/"]
-    atheris.Setup([sys.argv[0], corpus, *defaults, *flags], fuzz)
-    atheris.Fuzz()
+    seeds = {
+        f"seed-{kind}-{number}": bytes([kind]) + seed
+        for kind, (own, _) in enumerate(TARGETS)
+        for number, seed in enumerate(own)
+    }
+    run(fuzz, seeds, corpus, flags)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import random
 import secrets
 import time
@@ -229,18 +228,18 @@ class _Load:
 
     async def _ask(self, talk: Job, address: str) -> None:
         schedule, call, asked = self._schedule, self._call(), time.monotonic()
-        asked_in_vain = asked
+        answered = False
         try:
             status = await talk.run(self._link(address).ask, talk, call)
             self._swarm.silent.discard(address)
-            asked_in_vain = math.inf
+            answered = True
             if call.lineage == self._share.lineage:  # Or else it is asked again.
                 schedule.heard(address, status, asked, time.monotonic())
         except SourceError as error:
             if not talk.stopped:
                 self._drop(address, error)
         finally:
-            if time.monotonic() > asked_in_vain + FIRST_ANSWER_SECONDS / 2:
+            if not answered and time.monotonic() > asked + FIRST_ANSWER_SECONDS / 2:
                 self._swarm.silent.add(address)
             schedule.answered(address)
             self._changed.set()
@@ -339,9 +338,10 @@ def _is_from_an_earlier_load(plan: Plan) -> bool:
 
     If it has only a part, it drops that, so that every range comes from the origin.
     """
-    entries = (entry for block in plan.blocks for entry in block.slots.columns[0])
+    entries = (slot.entry for block in plan.blocks for slot in block.slots)
     stored = [it for entry in entries for it in [p.entry for p in entry.pieces] or [entry]]
     kept = [it for it in stored if it.source.will_read(it.offset, it.nbytes)]
+    # Ask again, since a later miss drops the earlier hits.
     return any(it.source.will_read(it.offset, it.nbytes) for it in kept)
 
 

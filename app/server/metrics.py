@@ -10,17 +10,17 @@ ProcessCollector(registry=METRICS)
 
 def render_metrics(view: View) -> bytes:
     """The counters are of all names together, so they are only for a token that has them all."""
-    gauges = CollectorRegistry()
+    gauges, tiers = CollectorRegistry(), view.memory()
 
     def gauge(name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(f"streamer_{name}", meaning, labels, registry=gauges)
 
     for figure, meaning in (("budget", "The most weights held."), ("used", "Weights held.")):
         memory = gauge(f"memory_{figure}_bytes", meaning, "tier")
-        for tier, use in view.memory().items():
+        for tier, use in tiers.items():
             if use:
                 memory.labels(tier).set(use[figure])
-    reserve = (view.memory()["host"] or {}).get("reserve", 0)
+    reserve = (tiers["host"] or {}).get("reserve", 0)
     gauge("memory_reserve_bytes", "Memory that is ready for a load.").set(reserve)
     models = gauge("models", "Models listed.", "state")
     for state in ("loading", "ready", "failed"):

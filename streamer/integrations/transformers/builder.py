@@ -122,12 +122,7 @@ class ModelBuilder:
     @contextmanager
     def _replacing(self, name: str, ours: Callable[..., Any]) -> Iterator[None]:
         """Replace a method of the model's class, for this thread alone. Hold `building`."""
-        theirs, thread = getattr(self.model_class, name, None), threading.current_thread()
-
-        def either(*arguments: Any, **keywords: Any) -> Any:
-            chosen: Any = ours if threading.current_thread() is thread else theirs
-            return chosen(*arguments, **keywords)
-
+        either = _on_this_thread(ours, getattr(self.model_class, name, None))
         is_static = isinstance(getattr_static(self.model_class, name, None), staticmethod)
         method: Any = staticmethod(either) if is_static else either
         with patch.object(self.model_class, name, method, create=True):
@@ -181,15 +176,23 @@ def asks_for_kernels(arguments: Mapping[str, Any]) -> bool:
     return any([*map(arguments.get, _ASKING), quantises, *(it not in _BUILT_IN for it in named)])
 
 
+def _on_this_thread(ours: Callable[..., Any], theirs: Any) -> Callable[..., Any]:
+    """A function that is `ours` on the calling thread, and `theirs` on every other."""
+    thread = threading.current_thread()
+
+    def either(*arguments: Any, **keywords: Any) -> Any:
+        chosen = ours if threading.current_thread() is thread else theirs
+        return chosen(*arguments, **keywords)
+
+    return either
+
+
 @contextmanager
 def _building(allow_kernels: bool, *, quiet: bool = True) -> Iterator[None]:
     """Switch off what transformers does unasked. `quiet` keeps a trial build from logging."""
     logging: Any = transformers.logging
-    thread = threading.current_thread()
 
-    def refuse(name: str, *arguments: object, **keywords: object) -> object:
-        if fetch and threading.current_thread() is not thread:
-            return fetch(name, *arguments, **keywords)
+    def refuse(name: str, *_: object, **__: object) -> object:
         # A model that can do without the kernel catches this kind of error.
         raise FileNotFoundError(
             f"it wants the kernel {name} from the Hub; to fetch and run that, pass use_kernels=True"
@@ -198,7 +201,9 @@ def _building(allow_kernels: bool, *, quiet: bool = True) -> Iterator[None]:
     with building, ExitStack() as undo:
         # Some models and quantisers fetch a kernel as they are built, whatever `use_kernels` says.
         if (fetch := getattr(hub_kernels, "get_kernel_hub", None)) and not allow_kernels:
-            undo.enter_context(patch.object(hub_kernels, "get_kernel_hub", refuse))
+            undo.enter_context(
+                patch.object(hub_kernels, "get_kernel_hub", _on_this_thread(refuse, fetch))
+            )
         # The warm-up would reserve room for a second copy of the weights, which are loaded already.
         no_warm_up = patch.object(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None)
         undo.enter_context(no_warm_up)

@@ -246,16 +246,14 @@ class ConnectionPool:
 
     def _make_room(self) -> None:
         """Spare our own while they are only between two requests, since TLS is slow to set up."""
-        for reference in _POOLS.valuerefs():
-            is_busy = time.monotonic() < self.given_back + _BETWEEN_REQUESTS
-            pool = reference()
-            if pool and pool._origin == self._origin and not (pool is self and is_busy):
-                pool._close()
+        is_busy = time.monotonic() < self.given_back + _BETWEEN_REQUESTS
+        self._close_idle(spare_own=is_busy)
 
-    def _close_idle(self, *, everywhere: bool = False) -> None:
+    def _close_idle(self, *, everywhere: bool = False, spare_own: bool = False) -> None:
         """Close this process's idle connections to the server, or to every server."""
         for reference in _POOLS.valuerefs():
-            if (pool := reference()) and (everywhere or pool._origin == self._origin):
+            pool = None if spare_own and reference() is self else reference()
+            if pool and (everywhere or pool._origin == self._origin):
                 pool._close()
 
     def _close(self) -> None:
