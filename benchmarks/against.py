@@ -31,14 +31,16 @@ def check_out(commit: str, folder: Path) -> Path:
     return folder
 
 
-def compare(key: str, roots: list[Path], rounds: int, data: Path) -> list[dict]:
+def compare(key: str, roots: list[Path], rounds: int, data: Path, collect: bool) -> list[dict]:
     """One summary for each root."""
     with ExitStack() as held:
         sides, rig = [], held.enter_context(Rig(data))
         for root in roots:
             rig.root = root
             row = ROWS[key](rig)
-            row = replace(row, contenders=[it for it in row.contenders if it.role == "ours"])
+            ours = [it for it in row.contenders if it.role == "ours"]
+            ours = [replace(it, options=it.options | {"collect": collect}) for it in ours]
+            row = replace(row, contenders=ours)
             sides.append((RowResults(row), held.enter_context(Launcher(2, root))))
         for turn in range(rounds):
             for number in range(len(row.contenders)):
@@ -53,6 +55,7 @@ def main() -> str | None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--data", type=Path, default=DEFAULT_FOLDER)
+    parser.add_argument("--no-collect", action="store_true", help="time the imports' garbage too")
     asked = parser.parse_args()
     print(
         f"| Row | Loader | This, ms | {asked.commit}, ms | Ratio |\n| --- | --- |" + " ---: |" * 3
@@ -60,7 +63,7 @@ def main() -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         roots = [ROOT, check_out(asked.commit, Path(folder))]
         for key in asked.rows or [key for key in ROWS if key not in ("gpu", "reserve")]:
-            new, old = compare(key, roots, asked.rounds, asked.data)
+            new, old = compare(key, roots, asked.rounds, asked.data, not asked.no_collect)
             if left_out := new["left_out"] | old["left_out"]:
                 return f"error: these did not load: {left_out}"
             for label, ours in new["results"].items():

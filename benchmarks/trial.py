@@ -75,7 +75,7 @@ def main(spec: dict) -> None:
         torch.zeros(1, device="cuda")  # Every contender needs the context, so none is charged.
     if endpoint := spec["options"].pop("endpoint", None):
         os.environ["AWS_ENDPOINT_URL"] = endpoint
-    collects = spec["options"].pop("collect", False)
+    collects = spec["options"].pop("collect", True)
     run = getattr(loaders, spec["loader"])(spec["source"], **spec["options"])
     if spec["file"]:
         set_page_cache(spec["file"], spec["warm"])

@@ -66,10 +66,11 @@ def make_app(services: Services, socket_path: str) -> ASGIApp:
     )
     app.add_middleware(AuthMiddleware, services, app.routes)
     answer_errors(app)
+    # Routes are tried in order, and every attach asks for `/healthz`.
+    _add_operator_routes(app, services, socket_path)
     _add_model_routes(app, services)
     add_name_routes(app, services)
     add_publishing_routes(app, services)
-    _add_operator_routes(app, services, socket_path)
     return partial(_reply_once_saved, app, services.registry)
 
 
@@ -160,16 +161,18 @@ async def _as_allowed(
 
 
 def _add_operator_routes(app: FastAPI, services: Services, socket_path: str) -> None:
-    @app.get("/healthz")
-    async def health() -> Health:
+    alive = Health(
+        status="ok",
+        version=streamer.__version__,
+        protocol=PROTOCOL,
+        socket=socket_path,
+        instance=services.instance,
+    ).model_dump()
+
+    @app.get("/healthz", response_model=Health)
+    async def health() -> JsonReply:
         """Liveness, and where the attach socket is."""
-        return Health(
-            status="ok",
-            version=streamer.__version__,
-            protocol=PROTOCOL,
-            socket=socket_path,
-            instance=services.instance,
-        )
+        return JsonReply(alive)
 
     @app.get("/readyz", responses={503: {"model": Failure}})
     async def readiness() -> JsonReply:

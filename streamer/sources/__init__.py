@@ -34,12 +34,13 @@ SCHEMES = {
     "hf": Scheme("streamer.sources.hub.source:hub_location", ("HF_",)),
     "oci": Scheme("streamer.sources.oci.source:oci_location"),
 }
+_WRAPPER = re.compile(r"\w+::(?=.*://)")
 
 
 def locate(job: Job, source: str) -> Location:
     """The location that a path or a URL names. Nothing is opened yet."""
     scheme = scheme_of(source) or "file"
-    if wrapper := re.match(r"\w+::(?=.*://)", source):
+    if wrapper := _WRAPPER.match(source):
         raise OptionError(
             f"the source starts with {quote(wrapper[0])}; leave out a cache of fsspec's and set "
             "cache_dir, or write an archive as in zip://model::sftp://host/models.zip"

@@ -22,6 +22,7 @@ from .header import MAX_HEADER_BYTES, TORCH_NAMES
 SUFFIXES = (".safetensors",)
 
 _MAX_CONTAINERS = 3 * MAX_TENSORS  # Each tensor's JSON has two lists and an object.
+_START = re.compile(rb"\0\0\s*\{")  # The length's high bytes are zero, which tells it from text.
 _NUMBER = "(0|[1-9][0-9]{0,18})"
 # A tensor's name, its object up to its offsets (which experts repeat), its start and its stop.
 _TENSOR = re.compile(
@@ -36,8 +37,7 @@ _Contents = tuple[dict[str, str], Sequence[TensorEntry]]
 
 
 def matches(head: bytes) -> bool:
-    # The length's high bytes are zero, which tells it from text.
-    return head[8:].lstrip()[:1] == b"{" and head[6:8] == b"\0\0"
+    return _START.match(head, 6) is not None
 
 
 def read_index(source: Source, context: Context) -> Index:
