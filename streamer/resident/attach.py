@@ -6,7 +6,7 @@ from streamer.devices import HOST, Device, gpu_with_uuid, open_device
 from streamer.devices.tensors import tensors_from_block
 from streamer.protocol.attach import Grant, Manifest
 from streamer.protocol.table import decode_table
-from streamer.sources.resident import open_ready
+from streamer.sources.resident import map_ready
 
 
 def destination(manifest: Manifest, asked: str | int | torch.device | None) -> Device:
@@ -28,7 +28,7 @@ def lies_on(manifest: Manifest, device: Device) -> bool:
 def map_grant(grant: Grant) -> dict[str, torch.Tensor]:
     """Every tensor where it lies. No byte moves, so it needs no plan and no loop."""
     try:
-        block = open_ready(grant).map()
+        block = map_ready(grant)
     finally:
         grant.close_descriptor()
     return dict(tensors_from_block(block, decode_table(grant.table)))

@@ -118,7 +118,10 @@ async def _index_files(
     files = [file for each in found for file in each.files]
     if (more := len(files) - len(found)) > 1:
         await job.run(job.claim_memory, files[0].location.name, more * PROBE_BYTES)
-    opened = await job.map(File.open, files, _CONCURRENCY)
+    if all(file.source for file in files):  # Opened already, so spare the trip to a thread.
+        opened = list(map(File.open, files))
+    else:
+        opened = await job.map(File.open, files, _CONCURRENCY)
     index_plain = partial(index_sources, job, headers_only=headers_only)
     names = [*sources, *(place.name for place in places)]
     if versioned := await index_versioned(job, names, spec, found, opened, index_plain):

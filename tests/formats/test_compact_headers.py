@@ -34,7 +34,7 @@ def takes_short_cut(header, data_bytes):
     source = SimpleNamespace(name="m", size=8 + len(header) + data_bytes)
     contents = safetensors._compact(source, header)
     if contents is not None:
-        assert contents == safetensors._any_json(source, header)
+        assert (contents[0], list(contents[1])) == safetensors._any_json(source, header)
     return contents is not None
 
 

@@ -1,8 +1,10 @@
 """The memory that a daemon has granted, as a source."""
 
+import os
 from typing import TYPE_CHECKING
 
 from streamer.devices import gpu_with_uuid
+from streamer.devices.memory import Memory, map_private
 from streamer.errors import DeviceError
 from streamer.protocol.attach import Grant
 from streamer.runtime.job import Job
@@ -13,16 +15,16 @@ if TYPE_CHECKING:
     from .gpu import GpuResident
 
 
-__all__ = ["ArrivingResident", "open_grant", "open_ready"]
+__all__ = ["ArrivingResident", "map_ready", "open_grant"]
 
 
 def open_grant(job: Job, grant: Grant) -> "ArrivingResident | HostResident | GpuResident":
     if grant.manifest.loading:
         return ArrivingResident(job, grant, f"the resident model {grant.manifest.id}")
-    return open_ready(grant)
+    return _open_ready(grant)
 
 
-def open_ready(grant: Grant) -> "HostResident | GpuResident":
+def _open_ready(grant: Grant) -> "HostResident | GpuResident":
     manifest = grant.manifest
     assert not manifest.loading
     name = f"the resident model {manifest.id}"
@@ -37,3 +39,10 @@ def open_ready(grant: Grant) -> "HostResident | GpuResident":
     from .gpu import GpuResident
 
     return GpuResident(gpu, grant.fd, manifest.size, name, grant.lease)
+
+
+def map_ready(grant: Grant) -> Memory:
+    """The whole model. On the host it opens no source, whose first read would slow an attach."""
+    if grant.manifest.tier == "host":
+        return map_private(grant.fd, os.fstat(grant.fd).st_size, grant.lease)
+    return _open_ready(grant).map()
