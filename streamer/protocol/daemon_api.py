@@ -46,6 +46,8 @@ def read_tokens(path: str | os.PathLike[str]) -> list[str]:
     except OSError as error:
         raise OptionError(f"the token file {path} cannot be read: {error.strerror}") from None
     lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if len(lines) > 1 and any(line.startswith("#") for line in lines):
+        raise OptionError(f"the token file {path} has a line that starts with #; remove comments")
     # A short line among others is more likely a stray word than a token.
     if len(text) > _LONGEST_TOKEN_FILE or any(len(it) < SHORTEST_TOKEN for it in lines):
         lines = []

@@ -254,6 +254,17 @@ def test_code_beside_the_weights_is_never_run(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("encoding", "end", "cause"),
+    [("utf-8-sig", "}", "BOM"), ("utf-16", "}", "decode byte"), ("utf-8", ",}", r"line \d+")],
+)
+def test_a_config_that_does_not_parse_says_why(tiny, encoding, end, cause):
+    file = tiny / "config.json"
+    file.write_text(file.read_text().rstrip().removesuffix("}") + end, encoding)
+    with pytest.raises(streamer.FormatError, match=f"config.json.*{cause}"):
+        streamer.from_pretrained(tiny)
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"architectures": None}, "names no class"),

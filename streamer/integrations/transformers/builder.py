@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from inspect import getattr_static
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
@@ -228,8 +229,11 @@ def _read_config(folder: Path, model_class: Any, arguments: dict[str, Any]) -> t
                 folder, return_unused_kwargs=True, trust_remote_code=False, **arguments
             )
     except Exception as error:  # Each config class validates in its own way.
+        # Of a file that does not parse, transformers says only that, and not where or why.
+        is_unparsed = isinstance(error.__context__, JSONDecodeError | UnicodeDecodeError)
+        cause = error.__context__ if is_unparsed else error
         raise FormatError(
-            f"transformers cannot read {folder / 'config.json'}: {quote(str(error), 300)}; check "
+            f"transformers cannot read {folder / 'config.json'}: {quote(str(cause), 300)}; check "
             "it, or upgrade transformers. For a model with code of its own, which is never run "
             "from a source, import its class and pass model_class="
         ) from None

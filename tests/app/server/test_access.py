@@ -126,6 +126,15 @@ def test_bad_settings_name_their_flag(flags, message):
         read_settings(**flags)
 
 
+@pytest.mark.parametrize("text", ["#production-token-2026\nTOKEN\n", "TOKEN\n# The new one\n"])
+def test_a_comment_in_a_token_file_is_no_token(text, tmp_path):
+    (file := tmp_path / "token").write_text(text.replace("TOKEN", TOKEN))
+    with pytest.raises(streamer.OptionError, match="remove comments"):
+        read_settings(token_file=file)
+    file.write_text(f"#{TOKEN}\n")
+    assert read_settings(token_file=file).tokens == [f"#{TOKEN}"]
+
+
 _BOTH_FAMILIES = """
 import fcntl, pathlib, socket, struct, sys
 from tests.rigs.processes import call, start_daemon
