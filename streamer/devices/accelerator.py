@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from streamer.dtypes import UINT8
 from streamer.errors import BudgetError, DeviceError
 from streamer.regions import extent
 
@@ -32,9 +33,10 @@ class Accelerator(Device):
         """Start copying each pair, casting where their dtypes differ. Call it while `copying`."""
 
     def allocate_all(self, wanted: Sequence[Shaped], kept: bool = False) -> list[torch.Tensor]:
+        flat = (self.allocate(math.prod(shape) * dtype.itemsize) for shape, dtype in wanted)
         return [
-            self.allocate(math.prod(shape) * dtype.itemsize).view(to_torch(dtype)).view(shape)
-            for shape, dtype in wanted
+            it if (shape, dtype) == (it.shape, UINT8) else it.view(to_torch(dtype)).view(shape)
+            for it, (shape, dtype) in zip(flat, wanted, strict=True)
         ]
 
     def bytes_of(self, tensor: Any) -> torch.Tensor:

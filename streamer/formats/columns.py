@@ -18,12 +18,14 @@ class Columns(Sequence[Row]):
     A column is a list, or is `Columns` itself.
     """
 
+    __slots__ = ("_kind", "columns")
+
     def __init__(self, kind: type[Row], *columns: Sequence[Any]) -> None:
         self._kind, self.columns = kind, columns
 
     @classmethod
     def of(cls, kind: type[Row], rows: Sequence[Row]) -> "Columns[Row]":
-        if isinstance(rows, Columns):
+        if type(rows) is Columns:
             return rows
         return cls(kind, *(column(rows, field) for field in _fields(kind)))
 
@@ -52,7 +54,7 @@ class Columns(Sequence[Row]):
 
 def column(rows: Iterable[object], path: str) -> Sequence[Any]:
     """One attribute of every row, such as `entry.name`. It may be the rows' own list."""
-    if not isinstance(rows, Columns):
+    if type(rows) is not Columns:
         return list(map(attrgetter(path), rows))
     field, _, rest = path.partition(".")
     found = rows.columns[_fields(rows._kind).index(field)]
@@ -61,14 +63,14 @@ def column(rows: Iterable[object], path: str) -> Sequence[Any]:
 
 def fields_of(rows: Sequence[object], *paths: str) -> Iterator[tuple[Any, ...]]:
     """Two or more attributes of each row, without making the rows."""
-    if not isinstance(rows, Columns):
+    if type(rows) is not Columns:
         return map(attrgetter(*paths), rows)
     return zip(*[column(rows, path) for path in paths], strict=True)
 
 
 def take(rows: Sequence[Any], numbers: Sequence[int]) -> Sequence[Any]:
     """The rows that have these numbers, in that order."""
-    if isinstance(rows, Columns):
+    if type(rows) is Columns:
         return Columns(rows._kind, *(take(it, numbers) for it in rows.columns))
     return list(map(rows.__getitem__, numbers))
 

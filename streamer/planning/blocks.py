@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 SLAB_BYTES = 16 * MiB
 _SMALL_BYTES = 4 * MiB  # Below this, a tensor on its own would get hardly any huge pages.
 _MAPPED_TENSORS = 256  # In a block, so that few pairs of a name and a tensor exist at once.
+_FEWEST_IN_COLUMNS = 8  # For fewer tensors, a list for each field costs more than a record each.
 _NBYTES, _SECOND = attrgetter("nbytes"), itemgetter(1)
 
 
@@ -36,7 +37,10 @@ class Slot(NamedTuple):
     nbytes: int
 
 
-@dataclass
+_NO_SLOTS = Columns(Slot, (), (), (), ())
+
+
+@dataclass(slots=True)
 class Block:
     """One large storage, or small ones that are filled and handed out together.
 
@@ -46,7 +50,7 @@ class Block:
 
     device: Device
     nbytes: int = 0
-    slots: Columns[Slot] = field(default_factory=lambda: Columns(Slot, [], [], [], []))
+    slots: Columns[Slot] = _NO_SLOTS
     starts: list[int] | None = None
     """Where each allocation starts, as if they lay end to end. `None` if the block is just one."""
     into: "dict[int, torch.Tensor]" = field(default_factory=dict)
@@ -60,6 +64,12 @@ class Block:
     """It is filled by way of the plan's route."""
     mapping: Memory | None = None
     """The whole of a source, in which the slots lie where they are stored."""
+
+    @property
+    def source(self) -> Source:
+        """The file of its first tensor."""
+        source: Source = self.slots.columns[0][0].source
+        return source
 
     @property
     def is_read(self) -> bool:
@@ -131,9 +141,9 @@ def lay_out(
         sizes.append(nbytes)
         block.nbytes = start + nbytes
         block.stored_bytes += stored_bytes
-    slots = Columns(Slot, column(ordered, "entry"), column(ordered, "dtype"), starts, sizes)
-    for block, (first, stop) in zip(blocks, pairwise([*firsts, len(slots)]), strict=True):
-        block.slots = slots[first:stop]
+    spans = list(pairwise([*firsts, len(starts)]))
+    for block, slots in zip(blocks, _slots(ordered, starts, sizes, spans), strict=True):
+        block.slots = slots
     return blocks
 
 
@@ -160,12 +170,24 @@ def lay_out_mapped(
     for (source, device), numbers in found.items():
         own = ordered if len(numbers) == len(ordered) else take(ordered, numbers)
         starts, sizes = column(own, "entry.offset"), column(own, "entry.nbytes")
-        slots = Columns(Slot, column(own, "entry"), column(own, "dtype"), starts, sizes)
-        for first, stop in _mapped_spans(starts, sizes, device, slabs):
-            nbytes = sum(map(_SECOND, set(zip(starts[first:stop], sizes[first:stop], strict=True))))
-            part, mapping = slots[first:stop], mappings[source]
-            blocks.append(Block(device, nbytes, part, stored_bytes=nbytes, mapping=mapping))
+        spans, mapping = list(_mapped_spans(starts, sizes, device, slabs)), mappings[source]
+        for slots in _slots(own, starts, sizes, spans):
+            nbytes = sum(map(_SECOND, set(zip(*slots.columns[2:], strict=True))))
+            blocks.append(Block(device, nbytes, slots, stored_bytes=nbytes, mapping=mapping))
     return blocks, take(ordered, rest)
+
+
+def _slots(
+    targets: Sequence[Target],
+    starts: Sequence[int],
+    sizes: Sequence[int],
+    spans: Sequence[tuple[int, int]],
+) -> Iterator[Columns[Slot]]:
+    """The slots of each block. Its span is its first target, and the one after its last."""
+    entries, dtypes = column(targets, "entry"), column(targets, "dtype")
+    if len(entries) < _FEWEST_IN_COLUMNS * len(spans):
+        entries = list(entries)
+    return (Columns(Slot, entries[a:b], dtypes[a:b], starts[a:b], sizes[a:b]) for a, b in spans)
 
 
 def _mapped_spans(

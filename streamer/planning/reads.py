@@ -7,6 +7,7 @@ ops lie end to end in the file.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from streamer.dtypes import Cast
 from streamer.formats.columns import fields_of
 from streamer.formats.index import Checksum
 from streamer.sources.base import Source
-from streamer.units import KiB, align
+from streamer.units import KiB
 
 from .blocks import Block
 
@@ -43,6 +44,9 @@ class CopyOp(NamedTuple):
         if self.cast is None:
             return self.nbytes
         return self.nbytes // self.cast[0].itemsize * self.cast[1].itemsize
+
+
+_new_op = partial(tuple.__new__, CopyOp)  # Three times as fast as its own constructor.
 
 
 class ChecksumRange(NamedTuple):
@@ -146,13 +150,13 @@ def _ops_by_source(blocks: Mapping[int, Block]) -> defaultdict[Source, list[Copy
             wanted = None if dtype is old else (old, dtype)
             if not (start == end and at == offset + nbytes and file is source and wanted == cast):
                 if nbytes:
-                    run.append(CopyOp(offset, nbytes, number, first, cast))
+                    run.append(_new_op((offset, nbytes, number, first, cast)))
                 source, offset, nbytes, first, cast = file, at, 0, start, wanted
                 run = ops[source]
             nbytes += length
             end = start + size
         if nbytes:
-            run.append(CopyOp(offset, nbytes, number, first, cast))
+            run.append(_new_op((offset, nbytes, number, first, cast)))
     return ops
 
 
@@ -198,6 +202,7 @@ def _chunks(ops: Iterator[CopyOp], blocks: Mapping[int, Block], chunk_bytes: int
     used = chunk_bytes
     for offset, left, block, start, cast in ops:
         device = None if block == NOWHERE else blocks[block].device
+        staged = device is not None and (cast is not None or not device.is_host)
         if offset != chunk.offset + chunk.nbytes or (
             device is not None and chunk.device not in (None, device)
         ):
@@ -206,15 +211,17 @@ def _chunks(ops: Iterator[CopyOp], blocks: Mapping[int, Block], chunk_bytes: int
             if used == chunk_bytes:
                 chunks.append(chunk := Chunk(offset, 0, [], [], {}))
                 used = 0
-            nbytes = min(left, chunk_bytes - used)
-            chunk.ops.append(op := CopyOp(offset, nbytes, block, start, cast))
+            nbytes = left if left < chunk_bytes - used else chunk_bytes - used
+            op = _new_op((offset, nbytes, block, start, cast))
+            chunk.ops.append(op)
             chunk.places.append(used)
             chunk.nbytes += nbytes
-            used += align(nbytes, OP_ALIGNMENT)
-            offset, left, start = offset + nbytes, left - nbytes, start + op.size
+            used += nbytes + -nbytes % OP_ALIGNMENT
+            offset, left = offset + nbytes, left - nbytes
+            start += nbytes if cast is None else op.size
             if device is not None:
                 chunk.device = device
-                chunk.staged |= cast is not None or not device.is_host
+                chunk.staged |= staged
                 chunk.filled[block] = chunk.filled.get(block, 0) + nbytes
     return chunks
 

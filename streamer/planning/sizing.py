@@ -37,7 +37,7 @@ class Sizing:
 def size_for(
     blocks: Collection[Block], checks: Sequence[Checksum], config: Config, cores: int
 ) -> Sizing:
-    sources = {block.slots[0].entry.source for block in blocks} | {c.source for c in checks}
+    sources = {block.source for block in blocks} | {c.source for c in checks}
     remote = any(source.remote for source in sources)
     readers = config.readers or (
         _REMOTE_READERS if remote else _local_readers(blocks, sources, cores)
@@ -61,10 +61,10 @@ def size_for(
     # On the host, the pool and the read-ahead come out of the same memory and the same budget.
     on_host = all(block.device.is_host for block in blocks)
     pool_bytes = max(config.staging_bytes // 4, PAGE) if on_host else config.staging_bytes
-    # For a GPU, a reader of the page cache has a second buffer to fill while its first is being
-    # copied. Any other read takes far longer than its copy, and is better off with a large buffer.
-    has_two = not on_host and all(source.cached for source in sources)
-    fewest = max(most, _FEWEST_BUFFERS, 2 * readers * has_two)
+    # For a GPU, a reader of memory has a second buffer to fill while its first is being copied.
+    # Any other read takes far longer than its copy, so one large buffer serves it better.
+    has_two = not on_host and any(source.cached for source in sources)
+    fewest = max(most, _FEWEST_BUFFERS, 2 * readers if has_two else 0)
     wanted = min(max(pool_bytes // fewest, min(MiB, pool_bytes // 4)), config.chunk_bytes)
     # Powers of two, so that pinned memory can be cut anew for the next load with none left over.
     buffer_bytes = _whole_pages(wanted if on_host else power_of_two_below(wanted))

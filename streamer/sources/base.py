@@ -80,7 +80,7 @@ class Source(ABC):
     fd: int | None = None
     """Set if its bytes are those of this open file, which GPUDirect Storage can then read."""
     cached: bool | None = None
-    """Whether it is in the page cache. `False` makes reads bypass that cache."""
+    """Whether it is in memory, as in the page cache. `False` makes reads bypass that cache."""
     gpu: int | None = None
     """The GPU that `map` gives memory on, or `None` for the host."""
     _start: bytes = b""

@@ -46,7 +46,7 @@ def require_room(job: Job, plan: Plan, destination: Destination, claim: Claim) -
     job.scratch.release()
     if not plan.blocks:
         return
-    name = plan.blocks[0].slots[0].entry.source.name
+    name = plan.blocks[0].source.name
     blocks = [block for block in plan.blocks if block.mapping is None]
     watch_gpus(job, blocks)
     needed: dict[Device, int] = {HOST: 0}

@@ -55,7 +55,7 @@ class BlockTracker:
     def make_room(self, filled: Mapping[int, int]) -> None:
         """Wait until there is host memory for these bytes, which `advance` must then count."""
         if nbytes := self._host_bytes(filled):
-            name = self._blocks[min(filled)].slots[0].entry.source.name
+            name = self._blocks[min(filled)].source.name
             self._claim.before_taking(name, nbytes, self._job.sleep)
 
     def is_needed(self, number: int) -> bool:

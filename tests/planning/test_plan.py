@@ -16,6 +16,9 @@ from streamer.dtypes import from_torch
 from streamer.formats.index import Checksum, Index, TensorEntry
 from streamer.loading import pipeline
 from streamer.loading.options import parse_options
+from streamer.planning.blocks import lay_out
+from streamer.planning.selection import Target
+from streamer.planning.sizing import size_for
 from streamer.runtime.bridge import run_blocking
 from streamer.sources.base import Reader, Source
 from tests.rigs.late_device import LateDevice
@@ -124,6 +127,16 @@ def test_checksums_of_what_is_left_out_are_not_read():
     source = Memory()
     load([entry(source, 0, 0, 100)], [check(source, 50_000, 60_000, False, b"wrong")])
     assert source.ranges == [(0, 100)]
+
+
+@pytest.mark.parametrize(("cached", "buffers"), [(True, 32), (False, 16), (None, 16)])
+def test_only_a_reader_of_memory_has_a_second_buffer(cached, buffers):
+    source = Memory()
+    source.cached = cached
+    whole = entry(source, 0, 0, 1 << 30)
+    blocks = lay_out([Target(whole, whole.dtype, LateDevice())])
+    sizing = size_for(blocks, [], Config(), cores=16)
+    assert (sizing.readers, sizing.buffers) == (16, buffers)
 
 
 def test_reads_overlap_as_a_slow_file_system_needs():

@@ -139,3 +139,9 @@ def test_a_cached_file_is_not_cold(tmp_path):
     (tmp_path / "f").write_bytes(bytes(64 * MiB))
     with (tmp_path / "f").open("rb") as file:
         assert direct.is_cached(file.fileno(), 64 * MiB) is not False
+
+
+def test_a_file_in_shared_memory_counts_as_cached():
+    with open(os.memfd_create("weights"), "wb") as file:
+        file.write(bytes(64 * MiB))
+        assert direct.is_cached(file.fileno(), 64 * MiB) is True

@@ -16,6 +16,8 @@ from streamer.runtime.linux import read_byte_if_cached
 from streamer.sources.base import copy_across, split
 from streamer.units import PAGE, MiB, align
 
+from .kernel import is_in_memory
+
 logger = logging.getLogger(__name__)
 
 _SMALLEST_FILE = 64 * MiB
@@ -43,7 +45,7 @@ def is_cached(fd: int, size: int) -> bool | None:
         except BlockingIOError:
             misses += 1
         except OSError:  # The file system cannot say, as with tmpfs and most FUSE.
-            return None
+            return is_in_memory(fd) or None
     return misses <= _SAMPLES // 2
 
 

@@ -16,6 +16,8 @@ from streamer.sources.local import FileSource
 class HostResident(FileSource):
     """Loads to a GPU read it as a file, since pinning its mapping would copy every page."""
 
+    cached = True
+
     def __init__(self, fd: int, name: str, lease: object = None) -> None:
         super().__init__(fd, name)
         self._lease = lease
@@ -30,6 +32,8 @@ class HostResident(FileSource):
 
 class ArrivingResident(Source):
     """A model that is still loading. What has not arrived reads as zeros, so every use waits."""
+
+    cached = True
 
     def __init__(self, job: Job, grant: Grant, name: str) -> None:
         self.name, self.size, self.version = name, grant.manifest.size, None
