@@ -50,7 +50,8 @@ def pretrained(source, by="streamer", url=None, **options):
 
     _import_everything("cpu")
     for name in ("pretrained", "transformers.weights"):
-        import_module(f"streamer.integrations.{name}")
+        with suppress(ImportError):  # The release that `against` runs has them in one module.
+            import_module(f"streamer.integrations.{name}")
     if url:
         options["via"] = streamer.Client(url)
         options["via"].load(source, device="cpu")
