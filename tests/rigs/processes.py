@@ -10,12 +10,14 @@ import subprocess
 import sys
 import textwrap
 import time
+from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 MINIO_USER, MINIO_PASSWORD = "streamer", "streamer-test-secret"
+_RECENT_PORTS = deque(maxlen=256)
 
 
 def find_program(name):
@@ -24,8 +26,13 @@ def find_program(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Never one of the last few, whose servers may not be listening yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        if port not in _RECENT_PORTS:
+            _RECENT_PORTS.append(port)
+            return port
 
 
 def wait_until(condition, seconds=60):
