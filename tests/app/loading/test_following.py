@@ -279,7 +279,7 @@ def test_many_versions_in_a_row_with_flat_memory(daemon, client, tmp_path, way):
             if version == 1 and way == "followed":
                 client.load(channel, name="policy", follow=True)
             reaches(daemon, version)
-            wait_until(lambda: used(daemon) <= 4 * MiB)  # An old version is freed a moment later.
+            assert used(daemon) <= 4 * MiB
             samples.append((process.memory_info().rss, process.num_fds()))
     (early_rss, early_fds), (rss, fds) = min(samples[5:10]), min(samples[-5:])
     assert rss - early_rss < 8 * MiB and fds - early_fds < 5
